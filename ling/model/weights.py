@@ -1,0 +1,33 @@
+"""One rank's weights, held once, as both the PyTorch decoder and the kernels read them.
+
+Each tensor is stacked over the layers that have it, so a kernel finds a layer by a stride.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ling.model.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_up: Matrix  # [..., 2 * width, hidden]; rows alternate: 8 of gate, the same 8 of up
+    down: Matrix  # [..., hidden, width]
+
+
+@dataclass(frozen=True)
+class Weights:
+    embedding: Tensor  # [vocabulary, hidden], whole on every rank
+    attention_norm: Tensor  # [layers, hidden]
+    qkv: Matrix  # [layers, (heads + 2 * kv_heads) * head_dim, hidden]: Q, K, V, each head by head
+    qk_norm: Tensor | None  # [layers, 2, head_dim]: for Q, for K
+    output: Matrix  # [layers, hidden, heads * head_dim]
+    mlp_norm: Tensor  # [layers, hidden]
+    dense: Mlp | None  # [dense layers, ...]
+    router: Tensor | None  # [MoE layers, experts, hidden], whole on every rank
+    router_bias: Tensor | None  # [MoE layers, experts] float32
+    shared: Mlp | None  # [MoE layers, ...]
+    experts: Mlp | None  # [MoE layers, this rank's experts, ...]
+    final_norm: Tensor  # [hidden]
+    head: Matrix  # [this rank's share of the vocabulary, padded with zero rows to a multiple of 16, hidden]
