@@ -1,0 +1,66 @@
+"""This process's place among the ranks, and the sums that span them."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """`Mesh()` is one rank on the CPU. Without groups, `Mesh(rank=1, tp=4, ep=2)` still says which shard is whose.
+
+    Heads, dense and shared MLPs and the vocabulary are split `tp` ways. Routed experts are dealt to `ep` groups of
+    neighbouring ranks, and each expert is split by width over the `expert_tp` ranks of its group.
+    """
+
+    rank: int = 0
+    tp: int = 1
+    ep: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    group: dist.ProcessGroup | None = None  # for tensors on `device`: NCCL on GPUs, gloo on CPUs
+    control: dist.ProcessGroup | None = None  # for CPU tensors, on the engine's thread: gloo
+    one_node: bool = True
+
+    @property
+    def world(self) -> int:
+        return self.tp
+
+    @property
+    def tp_rank(self) -> int:
+        return self.rank
+
+    @property
+    def expert_tp(self) -> int:
+        return self.tp // self.ep
+
+    @property
+    def ep_rank(self) -> int:
+        return self.tp_rank // self.expert_tp
+
+    @property
+    def expert_tp_rank(self) -> int:
+        return self.tp_rank % self.expert_tp
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum a contiguous tensor over the ranks, in place, and return it."""
+        if self.tp > 1:
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
+
+    def all_gather(self, tensor: Tensor, dim: int = -1) -> Tensor:
+        """Every rank's tensor, all of one shape, joined along `dim` in rank order."""
+        if self.tp == 1:
+            return tensor
+        tensor = tensor.contiguous()
+        parts = [torch.empty_like(tensor) for _ in range(self.tp)]
+        dist.all_gather(parts, tensor, group=self.group)
+        return torch.cat(parts, dim)
+
+    def smallest(self, value: int) -> int:
+        """The least of the ranks' values, such as the number of cache blocks that each has room for."""
+        tensor = torch.tensor([value])
+        if self.world > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MIN, group=self.control)
+        return int(tensor)
