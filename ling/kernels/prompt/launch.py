@@ -1,0 +1,59 @@
+"""Launches a chain of kernels so that each starts while the one before it ends, and compiles them ahead of use."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+_compiling = ContextVar("compiling", default=False)
+
+
+@dataclass(frozen=True)
+class Card:
+    """What the kernels need to know about the GPU."""
+
+    capability: int  # 90 for sm_90
+    processors: int
+
+    @property
+    def wgmma(self) -> bool:
+        return self.capability == 90
+
+    @property
+    def chains(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.capability >= 90
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        """Queue a kernel that takes `CHAINED` and passes it to `await_inputs`."""
+        kernel.run(*args, grid=grid, warmup=_compiling.get(), CHAINED=self.chains, launch_pdl=self.chains, **options)
+
+
+@triton.jit
+def await_inputs(CHAINED: tl.constexpr):
+    """Wait for the previous kernel to end, then let the next one start.
+
+    Every program calls this, before it writes anything. Until then it may read what is older than the
+    previous kernel's output: that kernel had finished its own wait before this one could start.
+    """
+    if CHAINED:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@contextmanager
+def compile_only() -> Iterator[None]:
+    """Inside, launches run nothing. Their kernels are compiled side by side, and are ready on leaving."""
+    token = _compiling.set(True)
+    try:
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, triton.AsyncCompileMode(pool):
+            yield
+    finally:
+        _compiling.reset(token)
