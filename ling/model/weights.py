@@ -1,10 +1,12 @@
 """One rank's weights, held once, as both the PyTorch decoder and the kernels read them.
 
-Each tensor is stacked over the layers that have it, so a kernel finds a layer by a stride.
+Each tensor is stacked over the layers that have it, so a kernel finds a layer by a stride. `ling.model.loader`
+fills them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
+import torch
 from torch import Tensor
 
 from ling.model.matrix import Matrix
@@ -14,6 +16,12 @@ from ling.model.matrix import Matrix
 class Mlp:
     gate_up: Matrix  # [..., 2 * width, hidden]; rows alternate: 8 of gate, the same 8 of up
     down: Matrix  # [..., hidden, width]
+
+    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "Mlp":
+        return Mlp(self.gate_up[index], self.down[index])
+
+    def to(self, device: torch.device | str) -> "Mlp":
+        return Mlp(self.gate_up.to(device), self.down.to(device))
 
 
 @dataclass(frozen=True)
@@ -31,3 +39,7 @@ class Weights:
     experts: Mlp | None  # [MoE layers, this rank's experts, ...]
     final_norm: Tensor  # [hidden]
     head: Matrix  # [this rank's share of the vocabulary, padded with zero rows to a multiple of 16, hidden]
+
+    def to(self, device: torch.device | str) -> "Weights":
+        parts = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{name: part.to(device) for name, part in parts.items() if part is not None})

@@ -1,0 +1,130 @@
+"""Where a published checkpoint keeps each part of the model. Needs no torch."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from ling.model.config import GRANITE, LING, ModelConfig
+
+# "inner" matrices read the residual stream; "outer" ones write to it.
+Role = Literal["embedding", "head", "norm", "inner", "outer", "router", "bias"]
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """One tensor of an unquantised checkpoint."""
+
+    name: str
+    shape: tuple[int, ...]
+    role: Role
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def whole(self) -> "Span":
+        return Span(self, range(self.size // self.shape[-1]))
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Rows of a tensor, counted through its leading dimensions. A vector is one row."""
+
+    tensor: Stored
+    rows: range
+
+    def __getitem__(self, rows: range) -> "Span":
+        return Span(self.tensor, self.rows[rows.start : rows.stop])
+
+
+@dataclass(frozen=True, slots=True)
+class MlpLayout:
+    gate: Span
+    up: Span
+    down: Span
+
+
+@dataclass(frozen=True)
+class LayerLayout:
+    attention_norm: Span
+    qkv: tuple[Span, Span, Span]
+    qk_norm: tuple[Span, ...]
+    output: Span
+    mlp_norm: Span
+    mlp: MlpLayout | None  # a dense layer's, or the shared expert
+    router: Span | None
+    router_bias: Span | None
+    experts: list[MlpLayout]
+
+
+class Layout:
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = c = config
+        self.tensors: dict[str, Stored] = {}
+        embedding = "word_embeddings" if c.architecture == LING else "embed_tokens"
+        self.embedding = self._add(f"model.{embedding}.weight", "embedding", c.vocab_size, c.hidden)
+        self.layers = [self._layer(index) for index in range(c.layers)]
+        self.final_norm = self._add("model.norm.weight", "norm", c.hidden)
+        self.head = self.embedding if c.tied_head else self._add("lm_head.weight", "head", c.vocab_size, c.hidden)
+
+    def _add(self, name: str, role: Role, *shape: int) -> Span:
+        self.tensors[name] = Stored(name, shape, role)
+        return self.tensors[name].whole
+
+    def _layer(self, index: int) -> LayerLayout:
+        c, prefix = self._config, f"model.layers.{index}"
+        attention_norm = self._add(f"{prefix}.input_layernorm.weight", "norm", c.hidden)
+        q_rows, kv_rows = c.heads * c.head_dim, c.kv_heads * c.head_dim
+        if c.architecture == LING:
+            fused = self._add(f"{prefix}.attention.query_key_value.weight", "inner", q_rows + 2 * kv_rows, c.hidden)
+            q, k, v = (
+                fused[range(start, start + rows)]
+                for start, rows in ((0, q_rows), (q_rows, kv_rows), (q_rows + kv_rows, kv_rows))
+            )
+            output = self._add(f"{prefix}.attention.dense.weight", "outer", c.hidden, q_rows)
+        else:
+            q, k, v = (
+                self._add(f"{prefix}.self_attn.{name}_proj.weight", "inner", rows, c.hidden)
+                for name, rows in (("q", q_rows), ("k", kv_rows), ("v", kv_rows))
+            )
+            output = self._add(f"{prefix}.self_attn.o_proj.weight", "outer", c.hidden, q_rows)
+        qk_norm = tuple(
+            self._add(f"{prefix}.attention.{name}_layernorm.weight", "norm", c.head_dim)
+            for name in (("query", "key") if c.qk_norm else ())
+        )
+        mlp_norm = self._add(f"{prefix}.post_attention_layernorm.weight", "norm", c.hidden)
+        mlp = router = bias = None
+        experts = []
+        if index < c.dense_layers:
+            mlp = self._mlp(f"{prefix}.mlp", c.dense_width)
+        elif c.architecture == GRANITE:
+            router = self._add(f"{prefix}.block_sparse_moe.router.layer.weight", "router", c.experts, c.hidden)
+            experts = self._stacked_experts(f"{prefix}.block_sparse_moe")
+        else:
+            router = self._add(f"{prefix}.mlp.gate.weight", "router", c.experts, c.hidden)
+            bias = self._add(f"{prefix}.mlp.gate.expert_bias", "bias", c.experts)
+            experts = [self._mlp(f"{prefix}.mlp.experts.{expert}", c.expert_width) for expert in range(c.experts)]
+            mlp = self._mlp(f"{prefix}.mlp.shared_experts", c.shared_width) if c.shared_width else None
+        return LayerLayout(attention_norm, (q, k, v), qk_norm, output, mlp_norm, mlp, router, bias, experts)
+
+    def _mlp(self, prefix: str, width: int) -> MlpLayout:
+        hidden = self._config.hidden
+        return MlpLayout(
+            self._add(f"{prefix}.gate_proj.weight", "inner", width, hidden),
+            self._add(f"{prefix}.up_proj.weight", "inner", width, hidden),
+            self._add(f"{prefix}.down_proj.weight", "outer", hidden, width),
+        )
+
+    def _stacked_experts(self, prefix: str) -> list[MlpLayout]:
+        experts, width, hidden = self._config.experts, self._config.expert_width, self._config.hidden
+        inner = self._add(f"{prefix}.input_linear.weight", "inner", experts, 2 * width, hidden)
+        outer = self._add(f"{prefix}.output_linear.weight", "outer", experts, hidden, width)
+        return [
+            MlpLayout(
+                inner[range(2 * e * width, (2 * e + 1) * width)],
+                inner[range((2 * e + 1) * width, (2 * e + 2) * width)],
+                outer[range(e * hidden, (e + 1) * hidden)],
+            )
+            for e in range(experts)
+        ]
