@@ -4,18 +4,16 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ling.text.markup import THINK_OPEN
-
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.source = source
+        self._words = frozenset(re.findall(r"\w+", source))
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -35,17 +33,9 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and fails as programs do on input it did not expect
             raise ValueError(f"The model's chat template refused these messages: {error}") from error
 
-    @cached_property
-    def knows_developer_role(self) -> bool:
-        return re.search(r"""["']developer["']""", self.source) is not None
-
-    @cached_property
-    def knows_tool_calls(self) -> bool:
-        return "tool_calls" in self.source
-
-    @cached_property
-    def knows_reasoning(self) -> bool:
-        return THINK_OPEN in self.source
+    def mentions(self, word: str) -> bool:
+        """Whether the template names a role, field or variable, and so has a place for it."""
+        return word in self._words
 
 
 def _to_json(

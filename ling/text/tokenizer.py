@@ -12,6 +12,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, normalizers
 
 from ling.text import made_up
+from ling.text.conversation import fit_to_template
 from ling.text.encoder import Encoder
 from ling.text.markup import THINK_CLOSE, THINK_OPEN, TOOL_CALL_CLOSE, TOOL_CALL_OPEN
 from ling.text.template import ChatTemplate
@@ -68,7 +69,11 @@ class Tokenizer:
         """A conversation as text for `encode`, in which only the template's own control tokens count."""
         if self.template is None:
             raise ValueError("This model has no chat template, so it can only complete plain prompts.")
-        given = {**(variables or {}), "messages": messages, "tools": tools or None}
+        given = {
+            **(variables or {}),
+            "messages": fit_to_template(self.template, messages, tools),
+            "tools": tools or None,
+        }
         return self.template.render(self._as_plain_text(given), add_generation_prompt)
 
     def decode(self, tokens: Iterable[int]) -> str:

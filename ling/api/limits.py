@@ -1,0 +1,13 @@
+"""The most that one request may hold. docs/api.md states these."""
+
+BODY_BYTES = 8 * 2**20
+MESSAGES = 8192
+SAMPLES = 128  # n
+CHOICES = 1024  # prompts times n
+STOP_STRINGS = 64
+STOP_STRING_CHARACTERS = 1024
+TOP_LOGPROBS = 20
+TOOLS = 512
+SCHEMA_DEPTH = 64  # levels of JSON, of which a nested object takes two
+CACHE_SALT_CHARACTERS = 1024
+UNREAD_TOKENS = 2**18  # that a stream's reader may fall behind by; each alternative in `logprobs` counts as one
