@@ -14,7 +14,7 @@ from ling.model.tokens import Tokens
 from ling.model.torch_ops import TorchOps
 from ling.model.weights import Mlp, Weights
 
-# What a block adds to the residual stream. Only `sum_ranks` and `add_norm` read it, so it may be a sum still to be done.
+# What a block adds to the residual stream. Only `sum_ranks` and `add_norm` read it, so it may be an unfinished sum.
 Branch = Any
 
 

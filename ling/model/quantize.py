@@ -13,19 +13,24 @@ from ling.model.schemes import GROUP_COLUMNS
 UNITS = 2048  # the search sees a group as whole numbers, with its extreme weight at -UNITS
 SMALLEST = 2.0**-100  # a group below this is stored as zeros, which keeps subnormal numbers out
 # Where the extreme weight may land, in codes below zero. Multiples of 1/8, so that products stay exact.
-REACHES = {4: (8.0, 7.0, 7.25, 7.5, 7.75, 8.25, 8.5, 8.75, 9.0), 8: (127.0,)}
+REACHES = {4: (7.0, 7.25, 7.5, 7.75, 8.0, 8.25, 8.5, 8.75, 9.0), 8: (127.0,)}
 _CPU_GROUPS = 4096  # a slice that stays in the CPU's cache
 
 
 def quantize_groups(weight: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """int8 codes [..., out, in] and bf16 scales [..., out, groups]."""
-    groups = weight.reshape(-1, GROUP_COLUMNS[bits])
+    groups = weight.contiguous().view(-1, GROUP_COLUMNS[bits])
     codes = torch.empty_like(groups, dtype=torch.int8)
     scales = torch.empty(len(groups), dtype=torch.bfloat16, device=weight.device)
-    step = 2**19 if weight.is_cuda else _CPU_GROUPS
-    for start in range(0, len(groups), step):
-        part = slice(start, start + step)
-        codes[part], scales[part] = search(groups[part], bits)
+    if weight.is_cuda:
+        from ling.kernels.quantize import search_scales
+
+        with torch.cuda.device(weight.device):
+            search_scales(groups, codes, scales, bits, REACHES[bits], UNITS, SMALLEST)
+    else:
+        for start in range(0, len(groups), _CPU_GROUPS):
+            part = slice(start, start + _CPU_GROUPS)
+            codes[part], scales[part] = search(groups[part], bits)
     return codes.view(weight.shape), scales.view(*weight.shape[:-1], -1)
 
 
