@@ -18,13 +18,18 @@ SMALL_FILES = [
     "LICENSE*",
 ]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_QUIET_SECONDS = 2
 
 
 class _LateBar(tqdm):
     """Stays hidden for a download that is quick, or already done."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 2, "mininterval": 1})
+        super().__init__(*args, **options | {"delay": _QUIET_SECONDS, "mininterval": 1})
+
+    def refresh(self, *args: Any, **options: Any) -> None:
+        if not self.disable and self.format_dict["elapsed"] >= _QUIET_SECONDS:
+            super().refresh(*args, **options)
 
 
 def find_model(name: str | Path, weights: bool = True) -> Path:

@@ -117,6 +117,8 @@ class _Plan:
         return matrix
 
     def _add_pieces(self, matrix: Matrix, runs: Sequence[Run], columns: range) -> None:
+        if matrix.data.is_meta:
+            return
         run_columns = len(runs[0]) * runs[0][0].tensor.shape[-1]
         most_rows = max(1, _PIECE_WEIGHTS[self.device.type] // run_columns // TILE_ROWS) * TILE_ROWS
         start = 0
@@ -142,6 +144,13 @@ def _batches(runs: Sequence[Run], most_rows: int) -> Iterator[list[Run]]:
     for rows, equal in itertools.groupby(cut, key=lambda run: len(run[0].rows)):
         while batch := list(itertools.islice(equal, most_rows // rows)):
             yield batch
+
+
+def empty_weights(
+    config: ModelConfig, shard: Shard, quantize: Quantize | None = None, dtype: torch.dtype = torch.bfloat16
+) -> Weights:
+    """The right shapes on the meta device, for compiling kernels without a GPU."""
+    return _Plan(config, shard, torch.device("meta"), dtype).weights(Layout(config), *matrix_bits(config, quantize))
 
 
 def load_weights(
