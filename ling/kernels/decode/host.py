@@ -1,0 +1,148 @@
+"""The host's side of the sampler and the megakernel: buffers, variants and launches. Nothing here waits for the GPU."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ling.kernels.card import card
+from ling.kernels.decode.arguments import HEADER, RESULT, ROW, Constants, Model, Sampler
+from ling.kernels.decode.geometry import (
+    LAUNCH_WARPS,
+    RECORD_CELLS,
+    TAGS_PER_STEP,
+    TILE_ROWS,
+    Geometry,
+    Shape,
+    Vocabulary,
+    plan_geometry,
+)
+from ling.kernels.decode.sampling import WARPS_ALONE, sample_rows
+from ling.kernels.decode.step import decode_steps
+
+ROW_VARIANTS = (1, 8, 16)
+MOST_STEPS = 32  # in one launch
+LOGIT_ROWS = 128  # a launch keeps the logits of every step, so steps x rows is at most this
+LAUNCHES_IN_FLIGHT = 4
+NO_TOKEN = -1
+_LAST_TAG = 2**31 - 2 * MOST_STEPS * TAGS_PER_STEP.value
+# Fused multiply-adds are written out, so that every variant rounds alike. A cooperative launch has all programs
+# resident at once, which their waits on each other need.
+_OPTIONS = {"enable_fp_fusion": False, "launch_cooperative_grid": True}
+
+
+class Launches:
+    """Describes one launch after another to the device, and brings their results back."""
+
+    def __init__(self, device: torch.device, most_rows: int, table_width: int) -> None:
+        words = HEADER.itemsize + most_rows * (ROW.itemsize + MOST_STEPS * RESULT.itemsize)
+        words = words // 4 + max(ROW_VARIANTS) * table_width
+        self.device = device
+        self.words = torch.zeros(words, dtype=torch.int32, device=device)
+        pinned = device.type == "cuda"
+        self._staging = cycle(torch.zeros(LAUNCHES_IN_FLIGHT, words, dtype=torch.int32, pin_memory=pinned).unbind())
+        self._mailboxes: list[Tensor] = []
+        self.next_tag = TAGS_PER_STEP.value
+
+    def mailbox(self, cells: int) -> Tensor:
+        self._mailboxes.append(torch.zeros(cells, dtype=torch.int64, device=self.device))
+        return self._mailboxes[-1]
+
+    def describe(
+        self, rows: NDArray[np.void], steps: int, tables: NDArray[np.int32] | None = None, masked: bool = False
+    ) -> None:
+        """Queues the description that the next kernels read. The sampler alone needs no block `tables`."""
+        if self.next_tag > _LAST_TAG:  # tags start again, so no cell may keep an old one
+            for mailbox in self._mailboxes:
+                mailbox.zero_()
+            self.next_tag = TAGS_PER_STEP.value
+        first_row = HEADER.itemsize // 4
+        results = first_row + rows.nbytes // 4
+        first_table = results + len(rows) * steps * RESULT.itemsize // 4
+        tables = np.zeros((0, 0), np.int32) if tables is None else tables
+        end = first_table + tables.size
+        self._host = next(self._staging)
+        words = self._host.numpy()
+        words[:first_row] = (self.next_tag, len(rows), steps, results, first_table, tables.shape[1], masked)
+        words[first_row:results] = rows.view(np.int32)
+        words[results:first_table] = NO_TOKEN
+        words[first_table:end] = tables.ravel()
+        self.words[:end].copy_(self._host[:end], non_blocking=True)
+        self.next_tag += steps * TAGS_PER_STEP.value
+        self._results, self._shape = slice(results, first_table), (len(rows), steps)
+
+    def fetch(self) -> NDArray[np.void]:
+        """[rows, steps] of RESULT. It is filled when the stream gets here, and lent until its buffer comes round."""
+        results = self._host[self._results]
+        results.copy_(self.words[self._results], non_blocking=True)
+        return results.numpy().view(RESULT).reshape(self._shape)
+
+
+class DeviceSampler:
+    def __init__(
+        self, launches: Launches, last_token: Tensor, stopped: Tensor, marks: Tensor, bias: Tensor, token_count: int
+    ) -> None:
+        slots, size = marks.shape
+        device = launches.device
+        self.launches = launches
+        self.vocabulary = Vocabulary.of(size, min(size, token_count), card(device).programs)
+        self._constants = Constants(self.vocabulary)
+        self.padded = self.vocabulary.tiles * TILE_ROWS.value
+        self.arguments = Sampler(
+            last_token,
+            stopped,
+            marks,
+            bias,
+            masks=torch.zeros(slots, (size + 31) // 32, dtype=torch.int32, device=device),
+            scratch=torch.empty(slots, 2, self.padded, device=device),
+            records=launches.mailbox(slots * 2 * RECORD_CELLS.value * self.vocabulary.programs),
+        )
+
+    def sample(self, logits: Tensor, step: int, compile_only: bool = False) -> Any:
+        """One step of the described launch, from float32 `logits` [rows, vocabulary]."""
+        arguments = (self.launches.words, self.arguments, logits, logits.stride(0), step, self._constants)
+        grid = (self.vocabulary.programs,)
+        return sample_rows.run(*arguments, grid=grid, warmup=compile_only, num_warps=WARPS_ALONE.value, **_OPTIONS)
+
+
+class Megakernel:
+    """The variants of the megakernel that fit the card, for up to `most_rows` rows."""
+
+    def __init__(
+        self,
+        shape: Shape,
+        model: Model,
+        sampler: DeviceSampler,
+        most_rows: int,
+        profile: bool = False,
+        variants: Sequence[int] = ROW_VARIANTS,
+    ) -> None:
+        self.model, self.sampler, self.launches = model, sampler, sampler.launches
+        found = card(self.launches.device)
+        self.variants: list[Geometry] = []
+        for rows in variants:
+            geometry = plan_geometry(shape, sampler.vocabulary, rows, found.capability, found.shared_bytes, profile)
+            if geometry and self.most_rows < most_rows:
+                self.variants.append(geometry)
+        self.mail = {geometry.rows: self.launches.mailbox(geometry.mail.end) for geometry in self.variants}
+        self._constants = {geometry.rows: Constants(geometry) for geometry in self.variants}
+        self.logits = torch.empty(LOGIT_ROWS, sampler.padded, device=self.launches.device)
+
+    @property
+    def most_rows(self) -> int:
+        return self.variants[-1].rows if self.variants else 0
+
+    def variant(self, rows: int) -> Geometry:
+        return next(geometry for geometry in self.variants if geometry.rows >= rows)
+
+    def run(self, rows: int, cache: Tensor, compile_only: bool = False) -> Any:
+        """The described launch. Row r's logits of step s go to `logits[s * rows + r]`."""
+        geometry = self.variant(rows)
+        mail, constants = self.mail[geometry.rows], self._constants[geometry.rows]
+        arguments = (self.launches.words, self.model, cache, cache.stride(0), self.sampler.arguments, self.logits, mail)
+        grid = (geometry.programs,)
+        return decode_steps.run(*arguments, constants, grid=grid, warmup=compile_only, num_warps=LAUNCH_WARPS, **_OPTIONS)

@@ -1,0 +1,61 @@
+"""Hand-overs between programs.
+
+A cell is 32 bits of data and a 32-bit tag, written by one store. A reader polls the data itself until it bears the
+tag that it expects, so a hand-over is one trip through L2, with no fence, counter or reset.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ling.kernels.decode import ptx, warp
+
+MOST_POLLS = gl.constexpr(1 << 25)  # about ten seconds
+
+
+@gluon.jit
+def send(cell: gl.tensor, value: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> None:
+    ptx.ordered(
+        "{ .reg .b64 c; mov.b64 c, {$2, $3}; @$4 st.relaxed.gpu.global.b64 [$1], c; }",
+        "=r,l,r,r,b",
+        (cell.to(gl.int64), ptx.as_word(value), tag, mask),
+    )
+
+
+@gluon.jit
+def _poll(cell: gl.tensor, held: gl.tensor, tag: gl.tensor) -> gl.tensor:
+    """Reads a cell again, unless what is held of it has the tag already."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b32 v, t; mov.b64 {v, t}, $0; setp.ne.u32 p, t, $3;"
+        " @p ld.relaxed.gpu.global.b64 $0, [$1]; }",
+        "=l,l,0,r",
+        [cell.to(gl.int64), held, tag],
+        gl.int64,
+        False,
+        1,
+    )
+
+
+@gluon.jit
+def receive(cells: gl.tuple, wanted: gl.tuple, tag: gl.tensor) -> gl.tuple:
+    """Waits until the whole warp has its cells. Gives their words, and 0 for each that is not wanted."""
+    held = [gl.where(want, ~tag, tag).to(gl.int64) << 32 for want in wanted]
+    polls = 0
+    waiting = True
+    while waiting:
+        polled = ()
+        for i in gl.static_range(len(cells)):
+            polled = polled + (_poll(cells[i], held[i], tag),)
+        held = polled
+        stale = 0
+        for i in gl.static_range(len(cells)):
+            stale |= (held[i] >> 32).to(gl.int32) ^ tag
+        waiting = warp.ballot(stale != 0) != 0
+        polls += 1
+        ptx.give_up_if(polls > MOST_POLLS)
+    return [cell.to(gl.int32) for cell in held]
+
+
+@gluon.jit
+def reread(cell: gl.tensor) -> gl.tensor:
+    """The word of a cell that this program has received already."""
+    return ptx.ordered("ld.relaxed.gpu.global.b32 $0, [$1];", "=r,l", (cell.to(gl.int64),))

@@ -1,0 +1,229 @@
+"""Composes the phases into decode steps, once for the math warps and once for the loader."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ling.kernels.decode import (
+    attention,
+    experts,
+    mailbox,
+    projections,
+    ptx,
+    residual,
+    ring,
+    routing,
+    rows,
+    sampling,
+    staging,
+    thread,
+    warp,
+)
+from ling.kernels.decode.arguments import Model, Sampler, header
+from ling.kernels.decode.attention import Pages
+from ling.kernels.decode.geometry import MATH_WARPS, TAGS_PER_STEP, TILE_ROWS
+from ling.kernels.decode.projections import dealt, load_dealt
+from ling.kernels.decode.ring import Cursor
+from ling.kernels.decode.thread import Thread, loader_barrier, math_barrier, stamp
+
+# What has just happened at each stamp of a layer, and of the head.
+LAYER_MOMENTS = (
+    "hidden arrived",
+    "qkv",
+    "queries arrived",
+    "attention",
+    "merge",
+    "output",
+    "hidden arrived again",
+    "router and shared up",
+    "scores arrived",
+    "top-k",
+    "experts up",
+    "shared down",
+    "activations arrived",
+    "experts down",
+)
+HEAD_MOMENTS = ("hidden arrived", "head", "sampling")
+
+
+@gluon.jit
+def _roll_call(me: Thread, G: gl.constexpr) -> None:
+    """Keeps mailboxes from being overwritten while a program that has fallen a layer behind still waits on them.
+
+    Attention needs every program that has a QKV tile. Program 0 waits for the others before it does its own.
+    """
+    TILES: gl.constexpr = G.shape.qkv.tiles
+    if TILES < G.programs:
+        present = me.mail + G.mail.present
+        math_barrier()
+        mailbox.send(present + me.program, 0, me.tag, (me.warp == 0) & (me.lane == 0))
+        if (me.program == 0) & (me.warp == 0):
+            cells, wanted = (), ()
+            for first in gl.static_range(TILES, G.programs, 32):
+                cells, wanted = cells + (present + first + me.lane,), wanted + (first + me.lane < G.programs,)
+            mailbox.receive(cells, wanted, me.tag)
+
+
+@gluon.jit
+def _load_layer(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: gl.tensor, G: gl.constexpr) -> Cursor:
+    S: gl.constexpr = G.shape
+    owned = residual.first_tile(me, G)
+    cursor = load_dealt(me, cursor, model.qkv, layer, me.program, S.qkv, G)
+    cursor = attention.load(me, cursor, pages, G)
+    cursor = load_dealt(me, cursor, model.output, layer, owned, S.output, G)
+    if S.dense_layers > 0 and layer < S.dense_layers:
+        cursor = load_dealt(me, cursor, model.dense_up, layer, dealt(me, S.qkv.tiles, G), S.dense_up, G)
+        cursor = load_dealt(me, cursor, model.dense_down, layer, owned, S.dense_down, G)
+    elif S.experts > 0:
+        sparse = layer - S.dense_layers
+        cursor = load_dealt(me, cursor, model.router, sparse, dealt(me, S.qkv.tiles, G), S.router, G)
+        if S.shared_up.tiles > 0:
+            first = dealt(me, S.qkv.tiles + S.router.tiles, G)
+            cursor = load_dealt(me, cursor, model.shared_up, sparse, first, S.shared_up, G)
+        loader_barrier()  # the plan
+        cursor = experts.load_up(me, cursor, model, sparse, G)
+        cursor = experts.load_down(me, cursor, model, sparse, G)
+    return cursor
+
+
+@gluon.jit
+def _run_layer(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: gl.tensor, G: gl.constexpr) -> Cursor:
+    S: gl.constexpr = G.shape
+    _roll_call(me, G)
+    cursor = projections.qkv(me, cursor, model, layer, G)
+    stamp(me, 1, G)
+    cursor = attention.attend(me, cursor, model, pages, layer, G)
+    stamp(me, 3, G)
+    attention.merge(me, G)
+    stamp(me, 4, G)
+    cursor = projections.into_residual(me, cursor, G.mail.attended, G.mail.middle, me.tag, S.output, G)
+    stamp(me, 5, G)
+    staging.stage_normed(me, me.mail + G.mail.middle, model.mlp_norm + layer * S.hidden, G)
+    stamp(me, 6, G)
+    if S.dense_layers > 0 and layer < S.dense_layers:
+        cursor = projections.gate_up(me, cursor, dealt(me, S.qkv.tiles, G), S.dense_up, G)
+        cursor = projections.into_residual(me, cursor, G.mail.dense, G.mail.hidden, me.tag + 1, S.dense_down, G)
+    elif S.experts > 0:
+        cursor = routing.score(me, cursor, dealt(me, S.qkv.tiles, G), G)
+        if S.shared_up.tiles > 0:
+            cursor = projections.gate_up(me, cursor, dealt(me, S.qkv.tiles + S.router.tiles, G), S.shared_up, G)
+        stamp(me, 7, G)
+        routing.choose(me, model, layer - S.dense_layers, G)
+        stamp(me, 9, G)
+        cursor = experts.up(me, cursor, G)
+        stamp(me, 10, G)
+        cursor = experts.down(me, cursor, G)
+    stamp(me, 13, G)
+    return cursor
+
+
+@gluon.jit
+def _pages(launch: gl.tensor, cache: gl.tensor) -> Pages:
+    return Pages(cache, launch + header(launch, "tables"), header(launch, "table_width"))
+
+
+@gluon.jit
+def _layer_pages(pages: Pages, layer: gl.tensor, layer_stride: gl.tensor) -> Pages:
+    return Pages(pages.cache + layer.to(gl.int64) * layer_stride, pages.tables, pages.table_width)
+
+
+@gluon.jit
+def _load_steps(me: Thread, model: Model, pages: Pages, layer_stride: gl.tensor, G: gl.constexpr) -> None:
+    cursor = ring.start()
+    live = rows.live(me, G)
+    while live > 0:
+        live = 1 if G.rows == 1 else live
+        for layer in range(G.shape.layers):
+            now = thread.at(me, live, me.tag + layer)  # the loader needs only the tag's parity
+            cursor = _load_layer(now, cursor, model, _layer_pages(pages, layer, layer_stride), layer, G)
+        cursor = projections.load_head(me, cursor, model, G)
+        loader_barrier()
+        loader_barrier()  # the rows of the next step
+        # Every program fenced its cache writes before it sampled, and the math warps have heard from them all.
+        ptx.fence()
+        ring.order_before_copies(G)
+        live = rows.live(me, G)
+
+
+@gluon.jit
+def _run_steps(
+    me: Thread,
+    model: Model,
+    pages: Pages,
+    layer_stride: gl.tensor,
+    launch: gl.tensor,
+    sampler: Sampler,
+    logits: gl.tensor,
+    G: gl.constexpr,
+) -> None:
+    PADDED: gl.constexpr = G.vocabulary.tiles * TILE_ROWS
+    cursor = ring.start()
+    step = 0
+    live = rows.live(me, G)
+    while live > 0:
+        live = 1 if G.rows == 1 else live
+        tag = me.tag + step * TAGS_PER_STEP
+        residual.embed(thread.at(me, live, tag), model.embedding, G)
+        for layer in range(G.shape.layers):
+            now = thread.at(me, live, tag + layer)
+            cursor = _run_layer(now, cursor, model, _layer_pages(pages, layer, layer_stride), layer, G)
+        if me.warp < 2:  # they wrote to the cache
+            ptx.fence()
+        now = thread.at(me, live, tag + G.shape.layers)
+        step_logits = logits + step * header(launch, "rows") * PADDED
+        cursor = projections.head(now, cursor, model, step_logits, G)
+        loader_barrier()
+        stamp(now, 1, G)
+        for column in range(me.warp, live, MATH_WARPS):
+            row = rows.at(me, column, G).index
+            token, goes_on = sampling.sample(
+                me.lane, me.program, launch, sampler, step_logits + row * PADDED, row, step, G.vocabulary
+            )
+            rows.feed(me, column, gl.where(goes_on, token, rows.FINISHED), G)
+        math_barrier()
+        if me.warp == 0:
+            rows.advance(now, G)
+        loader_barrier()
+        stamp(now, 2, G)
+        step += 1
+        live = rows.live(me, G)
+
+
+@gluon.jit
+def _claim_shared_memory(G: gl.constexpr) -> gl.tensor:
+    """The kernel's one allocation, which therefore starts where shared memory does."""
+    memory = gl.allocate_shared_memory(
+        gl.int32, [(G.shared_bytes + 127) // 128, 32], gl.SwizzledSharedLayout(1, 1, 1, [0])
+    )
+    layout: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    memory.index(G.shared.ring // 128).store(gl.zeros([32], gl.int32, layout))  # keeps the allocation alive
+    return warp.from_lane(ptx.ordered("mov.u32 $0, global_smem;", "=r", ()), 0)
+
+
+@gluon.jit(do_not_specialize=["layer_stride"])
+def decode_steps(
+    launch: gl.tensor,
+    model: Model,
+    cache: gl.tensor,
+    layer_stride: gl.int64,
+    sampler: Sampler,
+    logits: gl.tensor,
+    mail: gl.tensor,
+    G: gl.constexpr,
+) -> None:
+    """Decodes until every row has stopped or spent its budget. `logits` is [steps, rows, padded vocabulary]."""
+    lane, warp_index = thread.lane_and_warp()
+    me = Thread(lane, warp_index, gl.program_id(0), _claim_shared_memory(G), mail, gl.to_tensor(0), header(launch, "tag"))
+    if me.warp == 0:
+        rows.begin(me, launch, sampler, G)
+    elif me.warp == 1:
+        routing.clear_choosers(me, G)
+        ptx.store_shared(me.shared + G.shared.zeros + me.lane * 4, 0)
+    elif me.warp == MATH_WARPS:
+        ring.initialize(me, G)
+    ptx.barrier(0, gl.num_warps() * 32)
+    if me.warp < MATH_WARPS:
+        # The mask lets the compiler drop checks that hold for all eight math warps.
+        math = Thread(me.lane, me.warp & (MATH_WARPS - 1), me.program, me.shared, me.mail, me.live, me.tag)
+        _run_steps(math, model, _pages(launch, cache), layer_stride, launch, sampler, logits, G)
+    elif me.warp == MATH_WARPS:
+        _load_steps(me, model, _pages(launch, cache), layer_stride, G)

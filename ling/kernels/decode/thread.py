@@ -1,0 +1,58 @@
+"""What a thread knows of itself, and the barriers of its program."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ling.kernels.decode import ptx, warp
+from ling.kernels.decode.geometry import MATH_WARPS, STAMPS, TAGS_PER_STEP
+
+
+class Thread(NamedTuple):
+    lane: gl.tensor
+    warp: gl.tensor
+    program: gl.tensor
+    shared: gl.tensor  # where the program's shared memory starts
+    mail: gl.tensor  # pointer to the cells
+    live: gl.tensor  # rows in this step; they fill the first columns of every MMA
+    tag: gl.tensor  # marks the cells of this step and layer
+
+
+@gluon.jit
+def lane_and_warp() -> gl.tuple:
+    thread = ptx.ordered("mov.u32 $0, %tid.x;", "=r", ())
+    return thread & 31, warp.from_lane(thread >> 5, 0) & 15  # the shuffle tells the compiler that lanes agree
+
+
+@gluon.jit
+def at(me: Thread, live: gl.tensor, tag: gl.tensor) -> Thread:
+    return Thread(me.lane, me.warp, me.program, me.shared, me.mail, live, tag)
+
+
+@gluon.jit
+def math_barrier() -> None:
+    ptx.barrier(1, MATH_WARPS * 32)
+
+
+@gluon.jit
+def loader_barrier() -> None:
+    """The math warps and the loader."""
+    ptx.barrier(2, MATH_WARPS * 32 + 32)
+
+
+@gluon.jit
+def even_share(total: gl.tensor, index: gl.tensor, parts: gl.tensor) -> gl.tuple:
+    """The range of `total` things that falls to one of `parts`."""
+    return total * index // parts, total * (index + 1) // parts
+
+
+@gluon.jit
+def stamp(me: Thread, MOMENT: gl.constexpr, G: gl.constexpr) -> None:
+    """In a profile, notes when the program's first thread got here: nanoseconds, and cycles."""
+    if G.profile:
+        layer = me.program * (G.shape.layers + 1) + (me.tag & (TAGS_PER_STEP - 1))
+        cell = ptx.words(me.mail + G.mail.stamps + layer * STAMPS + MOMENT)
+        first = (me.lane == 0) & (me.warp == 0)
+        ptx.store(cell, ptx.ordered("mov.u32 $0, %globaltimer_lo;", "=r", ()), first)
+        ptx.store(cell + 1, ptx.ordered("mov.u32 $0, %clock;", "=r", ()), first)
