@@ -60,7 +60,8 @@ class Checkpoint:
     ) -> None:
         self.folder, self.device = Path(folder), torch.device(device)
         self._bits = matrix_bits(config, None)
-        self._entries = {name: entry for path in self._files() for name, entry in _read_header(path).items()}
+        self.files = self._find_files()
+        self._entries = {name: entry for path in self.files for name, entry in _read_header(path).items()}
         for tensor in (layout or Layout(config)).tensors.values():
             bits = tensor_bits(tensor, *self._bits)
             *rows, columns = tensor.shape
@@ -92,7 +93,7 @@ class Checkpoint:
             rest = rest[size:]
         return values.to(self.device)
 
-    def _files(self) -> list[Path]:
+    def _find_files(self) -> list[Path]:
         if (self.folder / INDEX).exists():
             places = read_json(self.folder / INDEX).get("weight_map")
             if not isinstance(places, dict):

@@ -11,6 +11,7 @@ Quantize = Literal["int4", "int8"]
 LING, GRANITE, LLAMA = "BailingMoeV2ForCausalLM", "GraniteMoeForCausalLM", "LlamaForCausalLM"
 TILE_ROWS, TILE_COLUMNS = 16, 64  # the block in which kernels read a matrix
 GATE_RUN = 8  # rows of gate, then as many of up
+CONVERSION_RECORD = "ling-conversion.json"  # the first file that `ling convert` writes
 
 
 class ModelError(ValueError):
@@ -70,6 +71,10 @@ class ModelConfig:
     def from_folder(cls, folder: str | Path) -> "ModelConfig":
         path = Path(folder) / "config.json"
         generation = path.with_name("generation_config.json")
+        if not path.exists() and path.with_name(CONVERSION_RECORD).exists():
+            raise ModelError(
+                f"{folder} holds an unfinished conversion. Run the same `ling convert` again to finish it."
+            )
         raw = read_json(path)
         try:
             return cls.from_dict(raw, read_json(generation) if generation.exists() else {})

@@ -13,6 +13,7 @@ lane = 4g + t, k-step s, register r and half h, the weight meant is at row g + 8
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ling.model.config import TILE_COLUMNS, TILE_ROWS
@@ -21,10 +22,13 @@ from ling.model.schemes import GROUP_COLUMNS, UNQUANTIZED
 _DATA_BLOCK = {4: (32, 4), 8: (2, 32, 4)}
 _SCALE_BLOCK = {4: (8, 2, 2), 8: (8, 2)}
 
-# Axes: M and K count blocks; s = 2 S + s'; r = 2 c + R, so R picks row g or g + 8; G is the group in a block.
+# Axes: M and K count blocks; s = 2 S + s'; r = 2 c + R, so R picks row g or g + 8.
 _SIZES = {"R": 2, "g": 8, "S": 2, "s": 2, "c": 2, "t": 4, "h": 2}
 _ROW_MAJOR = "MRgKSscth"
 _STORED = {4: "MKgtSshcR", 8: "MKSgtschR"}
+_COLUMNS = "MKSscth"  # here M counts rows
+_WIDENED = {4: "MKStshc", 8: "MKStsch"}
+_CPU_WEIGHTS, _GPU_WEIGHTS = 2**20, 2**25  # widened at once; on a CPU they stay in its cache
 
 
 def _reorder(values: Tensor, source: str, target: str, columns: int) -> Tensor:
@@ -95,22 +99,35 @@ class Matrix:
         ordered = ordered.permute(0, 3, 2, 4, 1)
         self.scales.view(ordered.shape).copy_(ordered)
 
-    def unpack(self) -> tuple[Tensor, Tensor]:
-        """The codes and scales that `pack` took."""
-        assert self.scales is not None
-        shape = self.shape
-        if self.bits == 4:
-            pairs = self.data.view(torch.uint8)
-            ordered = _reorder(pairs, _STORED[4].replace("R", ""), _ROW_MAJOR.replace("R", ""), shape[-1]).contiguous()
-            codes = torch.stack((ordered & 15, ordered >> 4), 1).view(torch.int8).sub_(8)
-        else:
-            codes = _reorder(self.data.view(torch.int8), _STORED[8], _ROW_MAJOR, shape[-1])
-        scales = self.scales.view(-1, shape[-1] // TILE_COLUMNS, 8, TILE_COLUMNS // GROUP_COLUMNS[self.bits], 2)
-        return codes.reshape(shape), scales.permute(0, 4, 2, 1, 3).reshape(*shape[:-1], -1)
-
     def dequantize(self) -> Tensor:
         """Row-major [..., out, in]: bf16 if quantised, otherwise `data` itself."""
         if self.scales is None:
             return self.data
-        codes, scales = self.unpack()
-        return codes.view(*scales.shape, -1).bfloat16().mul_(scales[..., None]).flatten(-2)
+        return _reorder(self._widen(), _WIDENED[self.bits], _COLUMNS, self.shape[-1]).reshape(self.shape)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """x [tokens, in] times the transpose of this [out, in] matrix, in the dtype of x."""
+        if self.scales is None and self.data.dtype == x.dtype:
+            return F.linear(x, self.data)
+        rows, columns = self.shape
+        step = max(1, (_GPU_WEIGHTS if x.is_cuda else _CPU_WEIGHTS) // columns // TILE_ROWS) * TILE_ROWS
+        if self.scales is not None:  # reordering the columns of x is far cheaper than those of the weights
+            x = _reorder(x, _COLUMNS, _WIDENED[self.bits], columns).reshape(x.shape)
+        parts = [self] if rows <= step else [self.rows(start, start + step) for start in range(0, rows, step)]
+        return torch.cat([F.linear(x, part._widen().to(x.dtype)) for part in parts], 1)
+
+    def _widen(self) -> Tensor:
+        """[all rows, in]. If quantised, bf16 with the columns in the order `_WIDENED`, which moves only whole words."""
+        if self.scales is None:
+            return self.data
+        blocks, group = self.shape[-1] // TILE_COLUMNS, GROUP_COLUMNS[self.bits]
+        if self.bits == 4:
+            words = self.data.view(torch.int64).view(-1, blocks, 8, 4, 2).permute(0, 2, 1, 4, 3)  # MKgtS to MgKSt
+            pairs = words.contiguous().view(torch.uint8)
+            codes = torch.stack((pairs & 15, pairs >> 4), 1).view(torch.int8).sub_(8)
+        else:
+            words = self.data.view(torch.int64).view(-1, blocks, 2, 8, 8).permute(0, 3, 1, 2, 4)  # MKSg to MgKS
+            pairs = words.contiguous().view(torch.int16)
+            codes = torch.stack((pairs.to(torch.int8), (pairs >> 8).to(torch.int8)), 1)
+        scales = self.scales.view(-1, blocks, 8, TILE_COLUMNS // group, 2).permute(0, 4, 2, 1, 3).reshape(-1, 1)
+        return codes.view(-1, group).bfloat16().mul_(scales).view(-1, blocks * TILE_COLUMNS)

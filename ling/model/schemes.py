@@ -31,7 +31,7 @@ def describe_scheme(quantize: Quantize) -> dict[str, Any]:
         "quant_method": "compressed-tensors",
         "format": "pack-quantized",
         "quantization_status": "compressed",
-        "config_groups": {"layers": group(["Linear"], body), "head": group(["lm_head"], head)},
+        "config_groups": {"layers": group(["Linear", "re:.*put_linear$"], body), "head": group(["lm_head"], head)},
         "ignore": [r"re:.*\.mlp\.gate$", r"re:.*\.router\.layer$"],
         "ling_format_version": 1,
     }

@@ -17,8 +17,6 @@ from ling.model.rope import rotate
 from ling.model.tokens import Tokens
 from ling.model.weights import Mlp
 
-_HEAD_ROWS = 16384  # of the head, widened at once
-
 
 class TorchOps:
     def __init__(self, config: ModelConfig, shard: Shard) -> None:
@@ -33,7 +31,7 @@ class TorchOps:
         return self._norm(residual, weight).to(weight.dtype)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return F.linear(x, matrix.dequantize().to(x.dtype))
+        return matrix.multiply(x)
 
     def attend(self, qkv: Tensor, qk_norm: Tensor | None, rope: Tensor, cache: Tensor, tokens: Tokens) -> Tensor:
         queries, keys_values = self.split_qkv(qkv, qk_norm, rope[tokens.positions])
@@ -107,8 +105,7 @@ class TorchOps:
     def head(self, x: Tensor, matrix: Matrix) -> Tensor:
         if x.is_cuda:  # where widening is cheap, logits are never rounded to bf16
             x = x.float()
-        parts = [self.linear(x, matrix.rows(at, at + _HEAD_ROWS)) for at in range(0, matrix.shape[0], _HEAD_ROWS)]
-        return torch.cat(parts, 1).float() * self.config.logit_scale
+        return matrix.multiply(x).float() * self.config.logit_scale
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return x * x.square().mean(-1, keepdim=True).add_(self.config.norm_eps).rsqrt_() * weight
