@@ -16,7 +16,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from ling.kernels.prompt.attention_work import FIELDS, AttentionTile
-from ling.kernels.prompt.launch import Card, await_inputs
+from ling.kernels.card import Card
+from ling.kernels.prompt.launch import await_inputs, launch
 from ling.kernels.prompt.tensor_cores import accumulator_layout, finished, multiply, operand_layout, row_layout
 
 BLOCK = gl.constexpr(16)  # positions in a block of the cache
@@ -40,7 +41,10 @@ def _page_layout(positions, dim, warps):
     lanes_within = min(lanes, 16 // run)
     warps_within = min(warps, 16 // run // lanes_within)
     return gl.BlockedLayout(
-        [1, run, 8], [lanes // lanes_within, lanes_within, dim // 8], [warps // warps_within, warps_within, 1], [2, 1, 0]
+        [1, run, 8],
+        [lanes // lanes_within, lanes_within, dim // 8],
+        [warps // warps_within, warps_within, 1],
+        [2, 1, 0],
     )
 
 
@@ -140,7 +144,9 @@ def _attend(queries, cache, table, position, begin, end, heads: gl.constexpr, ti
     peak = gl.full([tile.rows], LOWEST, gl.float32, gl.SliceLayout(1, by_position))
     async_copy.wait_group(AHEAD)
     tl.debug_barrier()
-    scores = finished(multiply(queries, keys.index(0).permute((1, 0)), zeros, by_position, tile.wgmma, False), tile.wgmma)
+    scores = finished(
+        multiply(queries, keys.index(0).permute((1, 0)), zeros, by_position, tile.wgmma, False), tile.wgmma
+    )
     weights, peak, mass, _ = _softmax_step(scores, peak, gl.zeros_like(peak), begin, position, heads, tile)
     left = gl.convert_layout(weights.to(gl.bfloat16), gl.DotOperandLayout(0, by_dim, 2))
 
@@ -207,7 +213,16 @@ def _merge(partials, first_piece, pieces, tokens, layout: gl.constexpr, heads: g
 
 @gluon.jit
 def paged_attention(
-    queries, cache, work, tables, partials, arrivals, out, heads: gl.constexpr, tile: gl.constexpr, CHAINED: gl.constexpr
+    queries,
+    cache,
+    work,
+    tables,
+    partials,
+    arrivals,
+    out,
+    heads: gl.constexpr,
+    tile: gl.constexpr,
+    CHAINED: gl.constexpr,
 ):
     piece = gl.program_id(1)
     work += piece * PIECE_WORDS
@@ -258,7 +273,8 @@ def attend(
     heads = _Heads(queries.shape[1], cache.shape[1], queries.shape[2], scale * math.log2(math.e))
     partials = torch.empty(arrivals.numel(), tile.rows, heads.dim + 1, dtype=torch.float32, device=queries.device)
     out = torch.empty_like(queries)
-    card.launch(
+    launch(
+        card,
         paged_attention,
         (heads.kv, len(work)),
         *(queries, cache, work, tables, partials, arrivals, out, heads, tile),

@@ -24,9 +24,9 @@ class AttentionTile:
     registers: int | None = None
 
 
-def most_pieces(tokens: int, rows: int, run: int, wanted: int) -> tuple[int, int]:
-    """Bounds on what `cut` returns: all pieces, and those that are one of several."""
-    return min(tokens, rows + tokens // run) + wanted, 2 * wanted
+def most_pieces(tokens: int, rows: int, run: int, wanted: int) -> int:
+    """A bound on what `cut` returns. No more than 2 * `wanted` are one of several."""
+    return min(tokens, rows + tokens // run) + wanted
 
 
 def cut(
@@ -37,7 +37,7 @@ def cut(
     A run is split, at multiples of `step`, if it is much more than 1 / `wanted` of the work. The longest runs come
     first, which evens out the kernel's end, and puts every split piece before every whole one.
     """
-    row, index = _enumerate(-(-lengths // run))
+    row, index = enumerate_items(-(-lengths // run))
     offset = index * run
     tokens = np.minimum(run, lengths[row] - offset)
     position = positions[row] + offset
@@ -46,7 +46,7 @@ def cut(
     order = np.argsort(-end, kind="stable")
     counts = np.clip((end[order] + share // 2) // share, 1, MOST_PIECES)
 
-    rank, piece = _enumerate(counts)
+    rank, piece = enumerate_items(counts)
     runs, pieces = order[rank], counts[rank]
     steps = -(-end[runs] // step)
     columns = (
@@ -62,7 +62,7 @@ def cut(
     return np.array(columns, np.int32).T
 
 
-def _enumerate(counts: NDArray[np.integer]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+def enumerate_items(counts: NDArray[np.integer]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """For counts (2, 1, 3), each item's owner (0, 0, 1, 2, 2, 2) and its place there (0, 1, 0, 0, 1, 2)."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) - (np.cumsum(counts) - counts)[owner]

@@ -15,7 +15,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from ling.kernels.prompt.launch import Card, await_inputs
+from ling.kernels.card import Card
+from ling.kernels.prompt.launch import await_inputs, launch
 from ling.kernels.prompt.routing import Routes
 from ling.kernels.prompt.tensor_cores import (
     accumulator_layout,
@@ -52,14 +53,13 @@ class GemmTile:
     wgmma: bool
     span: int = 1  # tiles of outputs that one program computes in a row, loading the next behind the last
     splits: int = 1  # programs that share the inputs, each leaving a part for the next kernel to add
+    staged: bool = False  # whether the result is transposed all at once, in shared memory of its size
     registers: int | None = None
 
 
 @gluon.jit
-def _fetch_tokens(buffer, rows, live, column, IN: gl.constexpr):
+def _fetch_tokens(buffer, rows, live, column):
     columns = column + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :]
-    if IN % buffer.shape[1] != 0:
-        live = live & (columns < IN)
     async_copy.async_copy_global_to_shared(buffer, rows + columns, live)
 
 
@@ -81,7 +81,14 @@ def _store(total, out, members, count, down, shape: gl.constexpr, tile: gl.const
     WIDTH: gl.constexpr = shape.outputs // 2 if shape.swiglu else shape.outputs
     layout: gl.constexpr = row_layout(total.shape[0], tile.warps, 128 // out.dtype.element_ty.primitive_bitwidth)
     rows, live = _row_numbers(members, count, layout, tile.tokens, shape.experts > 0)
-    result = gl.convert_layout(total.to(out.dtype.element_ty).permute(1, 0), layout)
+    if shape.scale != 1:
+        total *= shape.scale
+    result = total.to(out.dtype.element_ty).permute(1, 0)
+    if tile.staged:
+        staging: gl.constexpr = gl.NVMMASharedLayout.get_default_for(result.shape, result.dtype)
+        result = gl.allocate_shared_memory(result.dtype, result.shape, staging, result).load(layout)
+    else:
+        result = gl.convert_layout(result, layout)
     columns = down * total.shape[0] + gl.arange(0, total.shape[0], gl.SliceLayout(0, layout))[None, :]
     if WIDTH % total.shape[0] != 0:
         live = live & (columns < WIDTH)
@@ -95,7 +102,7 @@ def _product(
     """Up to `tile.tokens` rows of `x` times the `strip`-th run of `tile.span` tiles of the matrix."""
     OUT: gl.constexpr = shape.outputs
     IN: gl.constexpr = shape.inputs
-    STEPS: gl.constexpr = (IN + tile.depth - 1) // tile.depth // tile.splits
+    STEPS: gl.constexpr = IN // tile.depth // tile.splits
     # With both operands in shared memory, a step's multiplication runs on into the next step.
     OVERLAP: gl.constexpr = tile.wgmma and shape.bits == 16
     AHEAD: gl.constexpr = tile.stages - 1
@@ -114,7 +121,7 @@ def _product(
     rows = x + (rows // shape.rows_per_input).to(gl.int64) * IN
     for early in gl.static_range(AHEAD):
         if early < STEPS * tile.span:
-            _fetch_tokens(tokens.index(early), rows, live, (left + early % STEPS) * tile.depth, IN)
+            _fetch_tokens(tokens.index(early), rows, live, (left + early % STEPS) * tile.depth)
         async_copy.commit_group()
 
     slot = 0
@@ -130,10 +137,10 @@ def _product(
                 total = unfinished(finished(total, tile.wgmma, 1), tile.wgmma)
                 tl.debug_barrier()  # every warp has finished with the previous step's buffers
             coming = (down * STEPS + step + AHEAD).to(gl.uint32)
-            if coming < STEPS * tile.span:
+            if STEPS * tile.span > AHEAD and coming < STEPS * tile.span:
                 across = left + (coming % STEPS).to(gl.int32)
                 fetch_weights(weights, free, matrix, top + (coming // STEPS).to(gl.int32), across, OUT, IN, shape.bits)
-                _fetch_tokens(tokens.index(free), rows, live, across * tile.depth, IN)
+                _fetch_tokens(tokens.index(free), rows, live, across * tile.depth)
             async_copy.commit_group()
             if not OVERLAP:
                 total = unfinished(finished(total, tile.wgmma), tile.wgmma)
@@ -153,6 +160,7 @@ class _Shape:
     experts: int = 0
     shared: bool = False
     rows_per_input: int = 1
+    scale: float = 1.0
 
 
 @gluon.jit(do_not_specialize=["count"])
@@ -160,7 +168,9 @@ def dense_gemm(x, matrix, out, count, shape: gl.constexpr, tile: gl.constexpr, C
     # Neighbouring programs share weights, so that a matrix larger than the L2 cache is read once.
     first = gl.program_id(0) * tile.tokens
     split = gl.program_id(2)
-    _product(x, matrix, out + split * shape.outputs, first, count - first, gl.program_id(1), split, shape, tile, CHAINED)
+    _product(
+        x, matrix, out + split * shape.outputs, first, count - first, gl.program_id(1), split, shape, tile, CHAINED
+    )
 
 
 @gluon.jit
@@ -202,17 +212,31 @@ def expert_gemm(
             values = gl.where(expert == shape.experts, shared[0], values)
             scales = gl.where(expert == shape.experts, shared[1], scales)
         members += expert * capacity + start
-        _product(x, (values, scales), out, members, count, gl.program_id(0), 0, shape, tile, CHAINED and not shape.swiglu)
+        _product(
+            x, (values, scales), out, members, count, gl.program_id(0), 0, shape, tile, CHAINED and not shape.swiglu
+        )
     else:
         await_inputs(CHAINED and not shape.swiglu)
 
 
-def dense(card: Card, tile: GemmTile, x: Tensor, matrix: Packed, out: Tensor, swiglu: bool = False) -> Tensor:
+def dense(
+    card: Card, tile: GemmTile, x: Tensor, matrix: Packed, out: Tensor, swiglu: bool = False, scale: float = 1.0
+) -> Tensor:
     """Fill `out` [tokens, tile.splits, outputs] with parts of x @ matrix.T, or with silu(gate) * up."""
-    shape = _Shape(matrix.outputs, matrix.inputs, matrix.bits, swiglu)
+    shape = _Shape(matrix.outputs, matrix.inputs, matrix.bits, swiglu, scale=scale)
     grid = (triton.cdiv(len(x), tile.tokens), triton.cdiv(shape.outputs, tile.outputs * tile.span), tile.splits)
-    card.launch(
-        dense_gemm, grid, x, matrix.pointers, out, len(x), shape, tile, num_warps=tile.warps, maxnreg=tile.registers
+    launch(
+        card,
+        dense_gemm,
+        grid,
+        x,
+        matrix.pointers,
+        out,
+        len(x),
+        shape,
+        tile,
+        num_warps=tile.warps,
+        maxnreg=tile.registers,
     )
     return out
 
@@ -233,7 +257,8 @@ def grouped(
     out = torch.empty(tokens, choices, shape.outputs // (1 + swiglu), dtype=x.dtype, device=x.device)
     lists = min(experts + shape.shared, tokens * choices)
     most_tiles = (tokens * choices + lists * (tile.tokens - 1)) // tile.tokens
-    card.launch(
+    launch(
+        card,
         expert_gemm,
         (triton.cdiv(shape.outputs, tile.outputs * tile.span), most_tiles),
         *(x, routed.pointers, (shared or routed).pointers, out, routes.counts, routes.members, tokens, shape, tile),

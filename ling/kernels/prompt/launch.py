@@ -5,35 +5,21 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ling.kernels.card import Card
+
 _compiling = ContextVar("compiling", default=False)
 
 
-@dataclass(frozen=True)
-class Card:
-    """What the kernels need to know about the GPU."""
-
-    capability: int  # 90 for sm_90
-    processors: int
-
-    @property
-    def wgmma(self) -> bool:
-        return self.capability == 90
-
-    @property
-    def chains(self) -> bool:
-        """Whether it has programmatic dependent launch."""
-        return self.capability >= 90
-
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        """Queue a kernel that takes `CHAINED` and passes it to `await_inputs`."""
-        kernel.run(*args, grid=grid, warmup=_compiling.get(), CHAINED=self.chains, launch_pdl=self.chains, **options)
+def launch(card: Card, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """Queue a kernel that takes `CHAINED` and passes it to `await_inputs`."""
+    chained = card.capability >= 90  # programmatic dependent launch
+    kernel.run(*args, grid=grid, warmup=_compiling.get(), CHAINED=chained, launch_pdl=chained, **options)
 
 
 @triton.jit

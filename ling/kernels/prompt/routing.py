@@ -13,7 +13,8 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ling.kernels.prompt.launch import Card, await_inputs
+from ling.kernels.card import Card
+from ling.kernels.prompt.launch import await_inputs, launch
 
 TAKEN = gl.constexpr(-(2**31))  # the keys below every score's
 DROPPED = gl.constexpr(-(2**31) + 1)
@@ -65,7 +66,7 @@ def _in_best_groups(rank, group, KEPT: gl.constexpr):
 @gluon.constexpr_function
 def _group_layout(groups, width):
     down = min(groups, 32)
-    return gl.BlockedLayout([1, max(1, width * down // 32)], [down, 32 // down], [1, 1], [1, 0])
+    return gl.BlockedLayout([1, width * down // 32], [down, 32 // down], [1, 1], [1, 0])
 
 
 @gluon.jit(do_not_specialize=["first_held"], do_not_specialize_on_alignment=["bias", "counts"])
@@ -77,10 +78,13 @@ def route_tokens(
     GROUP: gl.constexpr = rule.experts // rule.groups
     CHOSEN: gl.constexpr = rule.chosen
     CHOICES: gl.constexpr = CHOSEN + rule.shared
-    layout: gl.constexpr = _group_layout(triton.next_power_of_2(rule.groups), triton.next_power_of_2(GROUP))
+    DOWN: gl.constexpr = triton.next_power_of_2(rule.groups)
+    # Padded to fill the warp: Triton 3.6 reduces wrongly when some lanes hold copies.
+    ACROSS: gl.constexpr = max(triton.next_power_of_2(GROUP), 32 // DOWN)
+    layout: gl.constexpr = _group_layout(DOWN, ACROSS)
     token = gl.program_id(0)
-    group = gl.arange(0, triton.next_power_of_2(rule.groups), gl.SliceLayout(1, layout))[:, None]
-    within = gl.arange(0, triton.next_power_of_2(GROUP), gl.SliceLayout(0, layout))[None, :]
+    group = gl.arange(0, DOWN, gl.SliceLayout(1, layout))[:, None]
+    within = gl.arange(0, ACROSS, gl.SliceLayout(0, layout))[None, :]
     expert = group * GROUP + within
     real = (group < rule.groups) & (within < GROUP)
     offset = 0.0 if bias is None else gl.load(bias + expert, real, 0.0)
@@ -113,7 +117,9 @@ def route_tokens(
     listed = (picks >= 0) & (picks < rule.held) & (token < tokens)
     place = gl.atomic_add(counts + picks, gl.full_like(picks, 1), listed, sem="relaxed")
     picked = picked_bits.to(gl.float32, bitcast=True)
-    weight = rule.scale * picked / (gl.sum(picked) + 1e-20)
+    weight = rule.scale * picked
+    if CHOSEN > 1 or not rule.sigmoid:
+        weight /= gl.sum(picked) + 1e-20
     if rule.shared:
         is_shared = choice == CHOSEN
         picks = gl.where(is_shared, rule.held, picks)
@@ -132,5 +138,19 @@ def route(
     tokens, parts, _ = logits.shape
     weights = torch.empty(tokens, rule.chosen + rule.shared, dtype=torch.float32, device=logits.device)
     members = torch.empty(rule.held + 1, tokens, dtype=torch.int32, device=logits.device)
-    card.launch(route_tokens, (tokens,), logits, bias, live, weights, counts, members, first_held, rule, parts, num_warps=1)
+    launch(
+        card,
+        route_tokens,
+        (tokens,),
+        logits,
+        bias,
+        live,
+        weights,
+        counts,
+        members,
+        first_held,
+        rule,
+        parts,
+        num_warps=1,
+    )
     return Routes(weights, counts, members)

@@ -39,15 +39,15 @@ def allocate_weights(BITS: gl.constexpr, tile: gl.constexpr):
 
 @gluon.jit
 def _fetch(buffer, source, row, column, ROWS: gl.constexpr, COLUMNS: gl.constexpr, VECTOR: gl.constexpr):
-    """Start to fill `buffer` from (row, column) of a [ROWS, COLUMNS] matrix, with zeros past its edges."""
+    """Start to fill `buffer` from (row, column) of a [ROWS, COLUMNS] matrix, with zeros below its last row."""
     layout: gl.constexpr = row_layout(buffer.shape[1], gl.num_warps(), VECTOR)
     rows = gl.arange(0, buffer.shape[0], gl.SliceLayout(1, layout))[:, None]
     columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, layout))[None, :]
     pointers = source + (row.to(gl.int64) * COLUMNS + column) + (rows * COLUMNS + columns)
-    if ROWS % buffer.shape[0] == 0 and COLUMNS % buffer.shape[1] == 0:
+    if ROWS % buffer.shape[0] == 0:
         async_copy.async_copy_global_to_shared(buffer, pointers)
     else:
-        async_copy.async_copy_global_to_shared(buffer, pointers, (rows < ROWS - row) & (columns < COLUMNS - column))
+        async_copy.async_copy_global_to_shared(buffer, pointers, rows < ROWS - row)
 
 
 @gluon.jit

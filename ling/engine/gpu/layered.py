@@ -1,0 +1,218 @@
+"""The GPU's layer-by-layer path: prompts, and the decode steps that the megakernel does not take.
+
+A batch is padded to the next of a fixed set of sizes, and each size is one CUDA graph. Its inputs reach the device in
+one copy, and nothing here waits for the device, so the host can queue several passes ahead.
+"""
+
+import bisect
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ling.batch import BLOCK_TOKENS, CARRY, Batch
+from ling.kernels.prompt import attention_work, tiles
+from ling.kernels.prompt.launch import compile_only
+from ling.mesh import Mesh
+from ling.model.config import ModelConfig, Shard
+from ling.model.decoder import Decoder
+from ling.model.gpu_ops import GpuOps, GpuTokens
+from ling.model.weights import Weights
+
+PROMPT_TOKENS = 8192
+_STAGING_BUFFERS = 16  # passes that the host can queue before it waits for the oldest one's copy
+_FIXED_SCRATCH = 192 * 2**20  # attention's partial results, cuBLAS's workspace, the graphs and the RoPE table
+
+
+def scratch_bytes(config: ModelConfig, shard: Shard, max_rows: int, prompt_tokens: int = PROMPT_TOKENS) -> int:
+    """Device memory that a `LayeredPath` takes beyond the weights and the cache."""
+    attention = (3 * len(shard.heads) + 2 * len(shard.kv_heads)) * config.head_dim
+    # A layer's expert outputs are still held while the next layer's are made.
+    experts = (config.experts_per_token + 1) * (2 * config.hidden + len(shard.expert_width)) + 4 * config.experts
+    sums = 8 * config.hidden if shard.tp > 1 else 0
+    halves = 6 * config.hidden + attention + len(shard.dense_width) + experts + sums
+    logits = max_rows * shard.head_rows * 4 * (2 if shard.tp == 1 else 3 * shard.tp + 1)
+    return _FIXED_SCRATCH + 2 * halves * max(prompt_tokens, max_rows) + logits
+
+
+def _sizes(smallest: int, largest: int) -> list[int]:
+    """Steps of a half or a third, and of 256 from 512 on."""
+    sizes = [size for power in range(3, 9) for size in (2**power, 3 * 2**power // 2)] + list(range(512, largest, 256))
+    return [size for size in sizes if smallest <= size < largest] + [largest]
+
+
+@dataclass
+class _Bucket:
+    """One padded size: where its inputs lie in the buffer, and its graph."""
+
+    fields: dict[str, slice]
+    tokens: GpuTokens
+    run: int  # tokens in one piece of attention
+    graph: torch.cuda.CUDAGraph | None = None
+
+
+class LayeredPath:
+    """Call `warm_up` once, then `logits` for each pass. With several ranks, all must make the same calls."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        shard: Shard,
+        weights: Weights,
+        cache: Tensor,
+        mesh: Mesh,
+        last_token: Tensor,
+        max_rows: int,
+        max_model_len: int,
+        prompt_tokens: int = PROMPT_TOKENS,
+        graphs: bool = True,
+    ) -> None:
+        self._ops = GpuOps(config, shard, last_token)
+        self._decoder = Decoder(config, shard, weights, mesh, self._ops, max_model_len)
+        self._cache, self._max_rows, self._graphs = cache, max_rows, graphs and cache.is_cuda
+        self._table_blocks = -(-max_model_len // BLOCK_TOKENS)
+        self._sizes = {True: _sizes(8, max_rows), False: _sizes(32, prompt_tokens)}
+        layouts = {(kind, size): self._layout(kind, size) for kind, sizes in self._sizes.items() for size in sizes}
+        words = max(fields["tables"].stop for fields in layouts.values())
+        self._inputs = last_token.new_zeros(words)
+        self._buckets = {key: self._bucket(key[0], fields) for key, fields in layouts.items()}
+        staging = torch.zeros(_STAGING_BUFFERS, words, dtype=torch.int32, pin_memory=cache.is_cuda)
+        self._staging = itertools.cycle([(row, torch.cuda.Event() if cache.is_cuda else None) for row in staging])
+        self._hidden = cache.new_zeros(max(prompt_tokens, max_rows), config.hidden)
+        self._live = 0
+
+    @torch.no_grad()
+    def warm_up(self) -> None:
+        """Compile and load every kernel, and capture every graph. The cache is not touched."""
+        shard = self._decoder.shard
+        # The layers around the first with experts use every kernel that any layer does.
+        first_moe = shard.moe_layers.start
+        sample = range(max(shard.layers.start, first_moe - 2), min(shard.layers.stop, first_moe + 2))
+        buckets = sorted(self._buckets.values(), key=lambda bucket: -len(bucket.tokens.ids))
+        head_inputs = [self._hidden.new_zeros(rows, self._hidden.shape[1]) for rows in tiles.HEAD_TOKENS]
+
+        def rehearse() -> None:
+            for bucket in buckets:
+                self._inputs.zero_()
+                bucket.tokens.places.fill_(-1)
+                self._forward(bucket, sample)
+            for hidden in head_inputs:
+                self.logits_of(hidden)
+
+        with compile_only():
+            rehearse()
+        rehearse()
+        if self._graphs:
+            self._capture(buckets)
+        self.logits_of(self._hidden[self._inputs.new_zeros(self._max_rows)])  # reserves the largest logits
+
+    @torch.no_grad()
+    def logits(self, batch: Batch, step: int = 0) -> Tensor:
+        """Queue one pass. Returns float32 [rows, vocabulary] for each row's last token; its rows may be strided.
+
+        `step` counts the passes of a decoding batch. From 1 on, each row's token is its slot's `last_token`, and a row
+        whose budget is spent writes nothing to the cache and has meaningless logits.
+        """
+        self._live = int(batch.lengths.sum())
+        sizes = self._sizes[batch.decoding]
+        if self._live > sizes[-1] or len(batch.lengths) > self._max_rows:
+            raise ValueError(f"A pass takes at most {sizes[-1]} tokens in {self._max_rows} rows")
+        bucket = self._buckets[batch.decoding, sizes[bisect.bisect_left(sizes, self._live)]]
+        staging, copied = next(self._staging)
+        if copied:
+            copied.synchronize()
+        words = self._fill(staging.numpy(), bucket, batch, step)
+        self._inputs[:words].copy_(staging[:words], non_blocking=True)
+        if copied:
+            copied.record()
+        if bucket.graph:
+            bucket.graph.replay()
+        else:
+            self._forward(bucket)
+        if batch.decoding:
+            return self.logits_of(self.hidden)
+        return self.logits_of(self._hidden[self._inputs[bucket.fields["last"]][: len(batch.lengths)]])
+
+    @property
+    def hidden(self) -> Tensor:
+        """[tokens, hidden] after the last norm, for the latest pass's tokens, row after row and without padding."""
+        return self._hidden[: self._live]
+
+    def logits_of(self, hidden: Tensor) -> Tensor:
+        """For any contiguous rows of `hidden`. Up to `max_rows` at a time are within `scratch_bytes`."""
+        return self._decoder.logits(hidden)
+
+    def distinct_experts(self) -> float:
+        """Of this rank's experts, how many the latest pass read in the mean MoE layer. Waits for the device."""
+        counts = self._ops.counts[:, :-1]
+        return int(counts.count_nonzero()) / max(1, len(counts))
+
+    def _layout(self, decoding: bool, size: int) -> dict[str, slice]:
+        """The tables come last, so that only their used part is copied."""
+        tile, rows = tiles.attention_tile(self._ops.card, decoding), min(size, self._max_rows)
+        pieces = attention_work.most_pieces(size, rows, self._run(decoding), self._ops.pieces_wanted(tile))
+        lengths = {"live": 1, "ids": size, "positions": size, "places": size, "last": rows}
+        lengths |= {"work": pieces * len(attention_work.FIELDS), "tables": rows * self._table_blocks}
+        starts = itertools.accumulate(
+            (-(-length // 4) * 4 for length in lengths.values()), initial=0
+        )  # 16-byte aligned
+        return {name: slice(start, start + lengths[name]) for name, start in zip(lengths, starts, strict=False)}
+
+    def _run(self, decoding: bool) -> int:
+        shard = self._decoder.shard
+        return tiles.attention_tile(self._ops.card, decoding).rows * len(shard.kv_heads) // len(shard.heads)
+
+    def _bucket(self, decoding: bool, fields: dict[str, slice]) -> _Bucket:
+        views = {name: self._inputs[place] for name, place in fields.items() if name != "last"}
+        views["work"] = views["work"].view(-1, len(attention_work.FIELDS))
+        tokens = GpuTokens(**views, tile=tiles.attention_tile(self._ops.card, decoding))
+        return _Bucket(fields, tokens, self._run(decoding))
+
+    def _fill(self, words: NDArray[np.int32], bucket: _Bucket, batch: Batch, step: int) -> int:
+        """Write a pass's inputs, and return how many words they take."""
+        tables, tile = batch.block_tables[:, : self._table_blocks], bucket.tokens.tile
+        spent = (step >= batch.budgets) & batch.decoding
+        starts = np.where(spent, 0, batch.positions + step)
+        row, offset = attention_work.enumerate_items(batch.lengths)
+        positions = starts[row] + offset
+        ids = batch.tokens[row, offset - batch.lengths[row]]
+        places = tables[row, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        wanted = self._ops.pieces_wanted(tile)
+        values = {
+            "live": np.array([len(ids)]),
+            "ids": np.where((ids == CARRY) | (step > 0), -1 - batch.slots[row], ids),
+            "positions": positions,
+            "places": np.where(spent[row], -1, places),
+            "last": batch.lengths.cumsum() - 1,
+            "work": attention_work.cut(batch.lengths, starts, tables.shape[1], bucket.run, tile.positions, wanted),
+            "tables": tables,
+        }
+        words[: bucket.fields["tables"].start] = 0
+        words[bucket.fields["places"]] = -1
+        for name, value in values.items():
+            words[bucket.fields[name]][: value.size] = value.ravel()
+        return bucket.fields["tables"].start + tables.size
+
+    def _forward(self, bucket: _Bucket, layers: range | None = None) -> None:
+        ops, weights, tokens = self._ops, self._decoder.weights, bucket.tokens
+        ops.begin(tokens)
+        stream = ops.embed(tokens.ids, weights.embedding)
+        branch = self._decoder.run_layers(stream, tokens, self._cache, layers)  # type: ignore[arg-type]
+        ops.add_norm(stream, branch, weights.final_norm, self._hidden[: len(stream)])
+
+    def _capture(self, buckets: list[_Bucket]) -> None:
+        """Largest first, so that the others fit in the memory that it took."""
+        pool, side = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            self._hidden[:64] @ self._hidden[:64].T  # cuBLAS sets up each stream on first use, which cannot be captured
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            for bucket in buckets:
+                bucket.graph = torch.cuda.CUDAGraph()
+                bucket.graph.capture_begin(pool, capture_error_mode="thread_local")
+                self._forward(bucket)
+                bucket.graph.capture_end()

@@ -1,0 +1,111 @@
+"""Chooses tile shapes. The tables were measured on an H100, and are shrunk to fit other matrices and cards."""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+from ling.kernels.card import Card
+from ling.kernels.prompt.attention_work import AttentionTile
+from ling.kernels.prompt.gemm import GemmTile
+
+Table = list[tuple[float, GemmTile]]  # the first row whose limit is not exceeded applies
+_ANY = math.inf
+
+# By whether the weights are quantised, and whether it is an MLP's first product. Limits are tokens an expert.
+_EXPERTS: dict[tuple[bool, bool], Table] = {
+    (True, True): [
+        (4, GemmTile(64, 8, 256, 4, 4, False)),
+        (8, GemmTile(128, 16, 128, 4, 4, True)),
+        (20, GemmTile(128, 32, 128, 3, 4, True)),
+        (48, GemmTile(128, 64, 64, 4, 4, True)),
+        (_ANY, GemmTile(128, 128, 64, 4, 4, True)),
+    ],
+    (True, False): [
+        (4, GemmTile(64, 8, 256, 4, 4, False, span=4)),
+        (8, GemmTile(128, 16, 128, 4, 4, True, span=2)),
+        (20, GemmTile(128, 32, 128, 3, 4, True, span=2)),
+        (48, GemmTile(128, 64, 64, 4, 4, True, span=4)),
+        (_ANY, GemmTile(128, 128, 64, 4, 4, True, span=4)),
+    ],
+    (False, True): [
+        (8, GemmTile(64, 16, 128, 4, 4, True)),
+        (20, GemmTile(64, 32, 128, 4, 4, True)),
+        (48, GemmTile(128, 64, 64, 4, 4, True)),
+        (_ANY, GemmTile(256, 128, 64, 4, 8, True)),
+    ],
+    (False, False): [
+        (8, GemmTile(64, 16, 128, 4, 4, True, span=2)),
+        (20, GemmTile(64, 32, 128, 4, 4, True, span=2)),
+        (48, GemmTile(128, 64, 64, 4, 4, True, span=2)),
+        (_ANY, GemmTile(256, 128, 64, 4, 8, True, span=4)),
+    ],
+}
+
+# Limits are tokens.
+_DENSE: dict[bool, Table] = {
+    True: [
+        (64, GemmTile(64, 16, 256, 4, 4, True)),
+        (256, GemmTile(64, 64, 128, 4, 4, True)),
+        (768, GemmTile(128, 64, 64, 4, 4, True)),
+        (_ANY, GemmTile(128, 128, 64, 4, 4, True)),
+    ],
+    False: [
+        (64, GemmTile(64, 32, 128, 4, 4, True)),
+        (_ANY, GemmTile(64, 64, 128, 3, 4, True)),
+    ],
+}
+_ROUTER: Table = [
+    (256, GemmTile(64, 16, 128, 4, 4, True, splits=4)),
+    (_ANY, GemmTile(64, 64, 128, 3, 4, True)),
+]
+_HEAD: Table = [
+    (16, GemmTile(128, 16, 128, 3, 4, True)),
+    (32, GemmTile(128, 32, 128, 3, 4, True)),
+    (64, GemmTile(128, 64, 64, 4, 4, True)),
+    (_ANY, GemmTile(128, 128, 64, 3, 4, True)),
+]
+CUBLAS_TOKENS = 256  # above this, cuBLAS multiplies unquantised dense matrices
+
+
+def _fit(card: Card, table: Table, size: float, outputs: int, inputs: int, bits: int) -> GemmTile:
+    tile = next(tile for limit, tile in table if size <= limit)
+    if card.capability != 90:
+        warps = min(tile.warps, 4)
+        tile = replace(tile, wgmma=False, warps=warps, outputs=min(tile.outputs, 32 * warps), registers=None)
+        tile = replace(tile, tokens=min(tile.tokens, 64), staged=False)
+    depth = math.gcd(tile.depth, inputs)
+    stage_bytes = depth * (tile.outputs * min(bits + 0.5, 16) / 8 + tile.tokens * 2)
+    span, splits = math.gcd(tile.span, math.ceil(outputs / tile.outputs)), math.gcd(tile.splits, inputs // depth)
+    steps = span * inputs // depth // splits
+    stages = min(tile.stages, steps + 1, int((card.shared_bytes - 16 * 1024) // stage_bytes))
+    return replace(tile, depth=depth, stages=stages, span=span, splits=splits)
+
+
+@cache
+def expert_tile(card: Card, tokens_each: float, outputs: int, inputs: int, bits: int, first: bool) -> GemmTile:
+    return _fit(card, _EXPERTS[bits < 16, first], tokens_each, outputs, inputs, bits)
+
+
+@cache
+def dense_tile(card: Card, tokens: int, outputs: int, inputs: int, bits: int) -> GemmTile:
+    return _fit(card, _DENSE[bits < 16], tokens, outputs, inputs, bits)
+
+
+@cache
+def router_tile(card: Card, tokens: int, outputs: int, inputs: int) -> GemmTile:
+    return _fit(card, _ROUTER, tokens, outputs, inputs, 16)
+
+
+def head_tile(card: Card, tokens: int, outputs: int, inputs: int, bits: int) -> GemmTile:
+    return _fit(card, _HEAD, tokens, outputs, inputs, bits)
+
+
+HEAD_TOKENS = (1, *(int(limit) + 1 for limit, _ in _HEAD[:-1]))  # a count for each of the head's tiles
+
+
+def attention_tile(card: Card, decoding: bool) -> AttentionTile:
+    if decoding:
+        return AttentionTile(16, 32, 3, 1, False, programs=4 if card.shared_bytes > 200 * 1024 else 2)
+    if card.capability == 90:
+        return AttentionTile(128, 128, 2, 8, True, programs=1, shared_queries=True, fetch_late=1)
+    return AttentionTile(64, 32, 2, 4, False, programs=2)
