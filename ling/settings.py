@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 GPU_MODEL = "inclusionAI/Ling-mini-2.0"
 CPU_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -96,7 +96,9 @@ class Settings:
     dtype: str = _flag(
         "auto", "precision of the arithmetic; float32 needs the CPU", **_one_of("auto", "bfloat16", "float32")
     )
-    quantize: str | None = _flag(None, "quantise the weights while loading", **_one_of("int8", "int4"))
+    quantize: Literal["int8", "int4"] | None = _flag(
+        None, "quantise the weights while loading", **_one_of("int8", "int4")
+    )
     random_weights: bool = _flag(False, "make up the weights; needs only config.json", _switch)
     tp: int | None = _flag(None, "tensor-parallel ranks (default: all that the launcher started)", _count)
     ep: int | None = _flag(None, "groups that the routed experts are dealt to; divides --tp (default: --tp)", _count)
@@ -117,9 +119,8 @@ class Settings:
     max_queue: int = _flag(1024, "most requests that wait for a place; more get a 429", number(int, 0))
     queue_timeout: float = _flag(300.0, "seconds that a request may wait for a place", _seconds, "SECONDS")
     drain_timeout: float = _flag(25.0, "seconds that open requests get after SIGTERM", _seconds, "SECONDS")
-    rank_timeout: float | None = _flag(
-        None, "seconds after which a silent rank counts as lost (default: 20)", _seconds, "SECONDS"
-    )
+    rank_timeout: float = _flag(20.0, "seconds after which a silent rank or GPU is lost", number(float, 1), "SECONDS")
+    share_gpu: bool = _flag(False, "let several ranks use one GPU, which is slow but tests a split", _switch)
     api_key: str | None = _flag(None, "key that clients must send as a bearer token", metavar="KEY", secret=True)
     admin_key: str | None = _flag(None, "key that opens the admin routes", metavar="KEY", secret=True)
     allow_no_api_key: bool = _flag(False, "listen beyond loopback without --api-key", _switch)

@@ -1,0 +1,3 @@
+from ling.cache.manager import BlockTable, KVCacheManager
+
+__all__ = ["BlockTable", "KVCacheManager"]

@@ -53,6 +53,7 @@ class Update:
     scores: list[TokenScore] | None = None
     prompt_scores: list[TokenScore] | None = None  # on the first update
     cached_tokens: int = 0
+    queued_seconds: float = 0.0  # from `submit` to the first launch
     finish_reason: Literal["stop", "length"] | None = None
     error: Exception | None = None
 

@@ -1,0 +1,41 @@
+"""From `--memory-limit` to blocks of KV cache. Shared by the server and `ling plan`; needs no torch."""
+
+from ling.batch import BLOCK_TOKENS
+from ling.model.config import ModelConfig
+from ling.settings import Settings, SettingsError
+
+GPU_SHARE = 0.9  # of the memory that is free before the weights load, when there is no limit
+CPU_CACHE_BYTES = 2 * 2**30  # when there is no limit
+CPU_RUNTIME_BYTES = 512 * 2**20  # the interpreter, its libraries and one batch's activations
+
+
+def gpu_limit(settings: Settings, free_bytes: int) -> int:
+    """What a rank may take of a GPU that had `free_bytes` before the rank put anything on it."""
+    return min(settings.memory_limit, free_bytes) if settings.memory_limit else int(GPU_SHARE * free_bytes)
+
+
+def slot_bytes(config: ModelConfig, max_batch_size: int) -> int:
+    """The sampler's marks and biases."""
+    return max_batch_size * config.vocab_size * 8
+
+
+def cache_blocks(limit: int, taken: int, block_bytes: int) -> int:
+    """The blocks, the null block included, that fit in `limit` bytes when all else needs `taken`."""
+    blocks = (limit - taken) // block_bytes
+    if blocks < 2:
+        raise SettingsError(
+            f"The model does not fit: a rank needs {taken / 2**30:.2f} GiB before any KV cache, and may take "
+            f"{limit / 2**30:.2f} GiB. Raise --memory-limit, or use --quantize int4 or a larger --tp."
+        )
+    return blocks
+
+
+def fitted_context(settings: Settings, context: int, blocks: int) -> int:
+    """`context`, or as much of it as the cache holds. One that was asked for is refused instead of shortened."""
+    room = (blocks - 1) * BLOCK_TOKENS
+    if settings.max_model_len and settings.max_model_len > room:
+        raise SettingsError(
+            f"--max-model-len is {settings.max_model_len}, but the KV cache has room for {room} tokens. "
+            "Lower it, or raise --memory-limit."
+        )
+    return min(context, room)

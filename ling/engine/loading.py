@@ -1,0 +1,109 @@
+"""What every rank does between joining the mesh and serving."""
+
+import logging
+import time
+
+import psutil
+import torch
+
+from ling.batch import BLOCK_TOKENS
+from ling.engine import budget
+from ling.engine.ranks import end_start_up, require_agreement
+from ling.engine.runner import Runner
+from ling.engine.torch_runner import TorchRunner
+from ling.mesh import Mesh
+from ling.model.config import ModelConfig, Shard
+from ling.model.decoder import Decoder
+from ling.model.hub import find_model
+from ling.model.loader import load_weights
+from ling.model.memory import kv_block_bytes, weight_bytes
+from ling.model.weights import Weights
+from ling.settings import CPU_MODEL, GPU_MODEL, Settings, SettingsError, flag_name
+from ling.text.tokenizer import load_tokenizer
+
+_SHARED_SETTINGS = ("ep", "dtype", "quantize", "random_weights", "max_batch_size", "max_model_len", "rank_timeout")
+
+log = logging.getLogger(__name__)
+
+
+class Model:
+    """The constructor reads the small files, and refuses what cannot work; `load` does the slow part."""
+
+    def __init__(self, settings: Settings, mesh: Mesh) -> None:
+        self._settings, self._mesh = settings, mesh
+        self._on_gpu = mesh.device.type == "cuda"
+        self.name = str(settings.model or (GPU_MODEL if self._on_gpu else CPU_MODEL))
+        if not settings.model and not self._on_gpu:
+            log.info("There is no GPU in use, so the default model is %s instead of %s", CPU_MODEL, GPU_MODEL)
+        self.folder = find_model(self.name, weights=False)
+        self.config = config = ModelConfig.from_folder(self.folder)
+        self.tokenizer = load_tokenizer(
+            self.folder, made_up_size=config.vocab_size if settings.random_weights else None
+        )
+        self._token_count = min(self.tokenizer.token_count, config.vocab_size)
+        facts = {"the model's config": config, "the tokenizer": self._token_count}
+        require_agreement(mesh, facts | {flag_name(name): getattr(settings, name) for name in _SHARED_SETTINGS})
+
+        self.context = settings.max_model_len or config.max_positions
+        if self.context > config.max_positions:
+            raise SettingsError(f"--max-model-len is {self.context}, but this model's is {config.max_positions}.")
+        self.dtype = _dtype(settings, config, self._on_gpu)
+        tiled = self._on_gpu or bool(settings.quantize or config.stored_quantize)
+        self.shard = Shard.of(config, mesh.tp, mesh.ep, mesh.tp_rank, tiled=tiled)
+        self._block_bytes = kv_block_bytes(config, self.shard, self.dtype.itemsize)
+        self._blocks = self._blocks_beside_weights()
+        budget.fitted_context(settings, self.context, self._blocks)
+
+    def load(self) -> tuple[Runner, int, int]:
+        """On the thread that will launch: the warm runner, its blocks of KV cache, and the context that they hold."""
+        settings, mesh, began = self._settings, self._mesh, time.monotonic()
+        if self._on_gpu:
+            torch.cuda.set_device(mesh.device)
+        precision = settings.quantize or self.config.stored_quantize or str(self.dtype).removeprefix("torch.")
+        log.info("Loading %s in %s on %s, with --tp %d --ep %d", self.name, precision, mesh.device, mesh.tp, mesh.ep)
+        folder = None if settings.random_weights else find_model(self.name)
+        weights = load_weights(
+            folder, self.config, self.shard, mesh.device, self.dtype, settings.quantize, settings.random_weights
+        )
+        require_agreement(mesh, {"the weights": (weights.final_norm.tolist(), weights.embedding[-1].tolist())})
+        log.info("Loaded the weights in %.1f s", time.monotonic() - began)
+
+        runner, blocks = self._runner(weights)
+        context = budget.fitted_context(settings, self.context, blocks)
+        if context < self.context:
+            log.warning("The context is %d tokens, not the model's %d: raise --memory-limit", context, self.context)
+        end_start_up(mesh, settings.rank_timeout)
+        log.info(
+            "Ready after %.1f s: decoding with %s; the KV cache holds %d tokens in %.2f GiB",
+            *(time.monotonic() - began, runner.path, (blocks - 1) * BLOCK_TOKENS, blocks * self._block_bytes / 2**30),
+        )
+        return runner, blocks, context
+
+    def _runner(self, weights: Weights) -> tuple[Runner, int]:
+        if self._on_gpu:
+            from ling.engine.gpu import load_runner
+
+            return load_runner(self._settings, self._mesh, self.config, weights, self._token_count)
+        blocks = self._mesh.smallest(self._blocks)
+        decoder = Decoder(self.config, self.shard, weights, self._mesh, max_positions=self.context)
+        return TorchRunner(decoder, blocks, self._settings.max_batch_size, self._token_count), blocks
+
+    def _blocks_beside_weights(self) -> int:
+        """The CPU's cache size. On a GPU it is only an upper bound, which refuses a misfit before it loads."""
+        settings = self._settings
+        weights = weight_bytes(self.config, self.shard, self.dtype.itemsize, settings.quantize)
+        taken = weights + budget.slot_bytes(self.config, settings.max_batch_size)
+        if self._on_gpu:
+            limit = budget.gpu_limit(settings, torch.cuda.mem_get_info(self._mesh.device)[0])
+        else:
+            taken += budget.CPU_RUNTIME_BYTES
+            limit = settings.memory_limit or min(taken + budget.CPU_CACHE_BYTES, psutil.virtual_memory().total)
+        return budget.cache_blocks(limit, taken, self._block_bytes)
+
+
+def _dtype(settings: Settings, config: ModelConfig, on_gpu: bool) -> torch.dtype:
+    if settings.dtype == "float32" and on_gpu:
+        raise SettingsError("The GPU kernels compute in bfloat16. Leave out --dtype, or add --device cpu.")
+    if settings.dtype == "auto":
+        return torch.bfloat16 if on_gpu or config.stored_dtype == "bfloat16" else torch.float32
+    return getattr(torch, settings.dtype)

@@ -1,0 +1,43 @@
+from setuptools import find_packages, setup
+
+setup(
+    name="ling",
+    version="0.1.0",
+    description="A fast OpenAI-compatible server for inclusionAI's Ling 2.0 models",
+    python_requires=">=3.11",
+    packages=find_packages(include=["ling", "ling.*"]),
+    py_modules=["chat_server"],
+    package_data={"ling": ["web/**/*"]},
+    entry_points={"console_scripts": ["ling = ling.cli.main:main"]},
+    install_requires=[
+        "fastapi>=0.115",
+        "gunicorn>=27",
+        "httptools>=0.6",
+        "huggingface_hub>=1.0",
+        "jinja2>=3.1",
+        "llguidance>=1.0",
+        "numpy>=2.0",
+        "orjson>=3.10",
+        "prometheus-client>=0.20",
+        "psutil>=6",
+        "pydantic>=2.10",
+        "safetensors>=0.4.5",
+        "tokenizers>=0.21",
+        "torch>=2.11",
+        "tqdm>=4.66",
+        "triton>=3.6",
+        "uvicorn>=0.36",
+        "uvloop>=0.21",
+    ],
+    extras_require={
+        "test": [
+            "httpx",
+            "hypothesis",
+            "mypy",
+            "openai",
+            "pytest",
+            "ruff",
+            "transformers>=5",
+        ],
+    },
+)
