@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ling.engine.engine import Engine
-from ling.engine.errors import InvalidRequest
 from ling.engine.request import Request, SamplingParams, TokenScore, Update
 from ling.text.detokenizer import Detokenizer
 from ling.text.grammar import Grammar
@@ -59,8 +58,6 @@ class Choice:
         self.first_update: Update | None = None
         self.token_count = 0
         self.finish_reason: str | None = None
-        self._ended_by_engine = False
-        self._grammar = grammar
         self._parser = parser
         self._detokenizer = Detokenizer(tokenizer.shown_bytes, params.stop, params.min_tokens)
 
@@ -77,8 +74,7 @@ class Choice:
         """Free the request's place, and its memory without waiting for the cycle collector."""
         if self.request.listener is not _ignore:
             self.request.listener = _ignore
-            if not self._ended_by_engine:
-                engine.cancel(self.request)
+            engine.cancel(self.request)
 
     def read(self) -> Delta:
         """Join the unread updates, of which there must be one. Raises the error that ended the request.
@@ -98,9 +94,6 @@ class Choice:
             tokens += update.tokens
             scores += update.scores or ()
             reason = update.finish_reason
-        self._ended_by_engine = reason is not None
-        if self._grammar and self._grammar.error:
-            raise InvalidRequest(f"The schema is too complex to enforce: {self._grammar.error.splitlines()[0]}")
 
         detokenizer = self._detokenizer
         text = detokenizer.push(tokens[:-1] if reason == "stop" else tokens)

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from ling.engine.errors import ContextTooLong, EngineError, InvalidRequest, QueueFull, QueueTimeout
+from ling.text.grammar import GrammarError
 
 log = logging.getLogger("ling.api")
 
@@ -59,6 +60,8 @@ def _translate(error: Exception) -> ApiError:
             return ApiError(400, str(error), error.param, "context_length_exceeded")
         case InvalidRequest():
             return ApiError(400, str(error), error.param)
+        case GrammarError():
+            return ApiError(400, str(error))
         case QueueFull():
             return ApiError(429, str(error), code="queue_full")
         case QueueTimeout():

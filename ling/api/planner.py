@@ -61,9 +61,6 @@ class Planner:
 
         grammar = None
         if shape := reply_shape(body):
-            if params.min_tokens:
-                raise InvalidRequest("min_tokens cannot be met by a reply that ends with its structure.", "min_tokens")
-            params = replace(params, ignore_eos=False)  # a grammar allows EOS only at its end, and then nothing else
             with _blame("tools" if shape.functions else "response_format"):
                 grammar = self.grammars.compile(replace(shape, thinking=thinking))
         parser = partial(
@@ -109,8 +106,6 @@ class Planner:
     def _sampling(self, body: GenerationRequest, **scoring: int | None) -> SamplingParams:
         given = {name: value for name in SAMPLING_DEFAULTS if (value := getattr(body, name)) is not None}
         settings: dict[str, Any] = self.tokenizer.sampling_defaults | given | scoring
-        if not 0 <= settings.get("top_k", 0) < self.tokenizer.token_count:
-            settings["top_k"] = 0
         return SamplingParams(
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             min_tokens=body.min_tokens,

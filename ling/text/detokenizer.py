@@ -19,7 +19,7 @@ class Detokenizer:
 
     def __init__(self, table: Sequence[bytes], stops: Sequence[str] = (), min_tokens: int = 0) -> None:
         self._table = table
-        self._stops = [stop for stop in stops if stop]
+        self._stops = [stop for stop in ([stops] if isinstance(stops, str) else stops or ()) if stop]
         self._min_tokens = min_tokens
         self._decode = utf8_decoder("replace").decode
         self._held = ""

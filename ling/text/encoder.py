@@ -49,6 +49,7 @@ class Encoder:
         """Give up with `TooManyTokens` once past `limit`. Spans are reused only under an equal `salt`."""
         if limit is not None and len(text) > limit and len(text) > limit * self._longest_token:
             raise TooManyTokens(len(text) // self._longest_token)
+        text.encode()  # names a lone surrogate, which the library would call a wrong type
         tokens = list(self._before) if add_special_tokens else []
         if len(text) <= SPAN_CHARACTERS or not self._may_cut:
             tokens += self._encode([text])[0]

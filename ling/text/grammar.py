@@ -17,6 +17,10 @@ _ANY_TEXT = "/(?s:.*)/"
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+class GrammarError(ValueError):
+    """A schema is invalid, or too complex to compile or to follow."""
+
+
 @dataclass(frozen=True)
 class Schema:
     definition: Mapping[str, Any]
@@ -39,7 +43,6 @@ class Grammar:
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
-        self.error = ""  # once set, only stop tokens are allowed
 
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy())
@@ -48,11 +51,15 @@ class Grammar:
         words = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: len(mask)]
         mask[: len(words)] = words
         mask[len(words) :] = 0
-        self.error = self._matcher.get_error()
+        self.check()
 
     def accept(self, token: int) -> None:
         if not self._matcher.is_stopped():
             self._matcher.consume_token(token)
+
+    def check(self) -> None:
+        if error := self._matcher.get_error():
+            raise GrammarError(f"The schema cannot be enforced: {error.splitlines()[0][:300]}")
 
 
 class GrammarCompiler:
@@ -63,13 +70,12 @@ class GrammarCompiler:
         self._vocabulary = LLTokenizer(tokenizer.backend.to_str(), eos_token=tokenizer.stop_token_ids or None)
 
     def compile(self, shape: ReplyShape) -> Grammar:
-        """Raises ValueError for a schema that cannot be enforced."""
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._vocabulary, self._lark(shape), log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first mask is the dearest, and shows a grammar that allows nothing
-        if matcher.is_error():
-            raise ValueError(f"The schema cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
-        return Grammar(matcher)
+        grammar = Grammar(matcher)
+        grammar.check()
+        return grammar
 
     def _lark(self, shape: ReplyShape) -> str:
         rules, replies = [], []
