@@ -15,8 +15,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from ling.kernels.prompt.attention_work import FIELDS, AttentionTile
 from ling.kernels.card import Card
+from ling.kernels.prompt.attention_work import FIELDS, AttentionTile
 from ling.kernels.prompt.launch import await_inputs, launch
 from ling.kernels.prompt.tensor_cores import accumulator_layout, finished, multiply, operand_layout, row_layout
 
