@@ -78,3 +78,4 @@ class Outcome:
     counts: NDArray[np.int32]  # [rows]
     scores: Scores  # of `tokens`
     prompt_scores: Scores | None = None  # of `Batch.scored`
+    distinct_experts: float | None = None  # that the mean layer read in the last decode step, on a GPU

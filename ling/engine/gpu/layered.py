@@ -145,6 +145,10 @@ class LayeredPath:
         """For any contiguous rows of `hidden`. Up to `max_rows` at a time are within `scratch_bytes`."""
         return self._decoder.logits(hidden)
 
+    def expert_reads(self) -> Tensor:
+        """How many of this rank's experts the latest pass read, summed over the layers."""
+        return self._ops.counts[:, :-1].count_nonzero()
+
     def distinct_experts(self) -> float:
         """Of this rank's experts, how many the latest pass read in the mean MoE layer. Waits for the device."""
         counts = self._ops.counts[:, :-1]

@@ -9,7 +9,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 # A launch is described by one buffer of words: a header, its rows, room for results, then the block tables.
-HEADER = np.dtype([(name, np.int32) for name in ("tag", "rows", "steps", "results", "tables", "table_width", "masked")])
+HEADER = np.dtype(
+    [
+        ("tag", np.int32),  # of the first step's first layer
+        ("rows", np.int32),
+        ("steps", np.int32),
+        ("results", np.int32),  # where they start, in words
+        ("tables", np.int32),
+        ("table_width", np.int32),
+        ("masked", np.int32),
+        ("expert_reads", np.int32),  # written by the kernel: distinct experts of the last step, summed over layers
+    ]
+)
 ROW = np.dtype(
     [
         ("token", np.int32),  # negative for the slot's last token
@@ -92,8 +103,13 @@ def _word(name: str) -> int:
 
 
 @gluon.jit
+def header_field(launch: gl.tensor, NAME: gl.constexpr) -> gl.tensor:
+    return launch + _word(NAME)
+
+
+@gluon.jit
 def header(launch: gl.tensor, NAME: gl.constexpr) -> gl.tensor:
-    return gl.load(launch + _word(NAME))
+    return gl.load(header_field(launch, NAME))
 
 
 @gluon.jit

@@ -160,8 +160,6 @@ def _append(me: Thread, slots: gl.tuple, item: Item, page: gl.tensor, fresh: gl.
     loaded = _piece(slots, (item.position >> 4) & 3, token >> 1) + (((token & 1) * 2 + me.warp) * WORDS + me.lane) * 4
     for part in gl.static_range(len(fresh)):
         ptx.store_shared(loaded + part * 128, fresh[part])
-    ring.order_slot_writes(G)
-    for part in gl.static_range(len(fresh)):
         ptx.store(ptx.words(page) + (token * 2 + me.warp) * WORDS + part * 32 + me.lane, fresh[part])
 
 
@@ -197,14 +195,12 @@ def _weigh(
     scores = [ptx.as_float(word) for word in scores]
     values = ()
     within = ((me.lane >> 3) & 1) * (4 * D) + 2 * D + (me.warp & (D // 16 - 1)) * 32 + (me.lane >> 4) * 16
+    token = (me.lane & 7) * 2 + ((me.lane >> 3) & 1)
     for page in gl.static_range(4):
-        values = values + ptx.load_matrices_transposed(_piece(slots, page, me.lane & 7) + within)
-    if last < SPAN_TOKENS - 1:  # what lies beyond the context may be NaN, which a weight of 0 would not cancel
-        kept = ()
-        for i in gl.static_range(16):
-            beyond = (me.lane & 3) * 4 + (i // 4 * PAGE_TOKENS + i % 2) - last
-            kept = kept + (values[i] & gl.where(beyond > 0, 0, gl.where(beyond > -2, 0xFFFF, -1)),)
-        values = kept
+        # What lies beyond the context may be NaN, which a weight of 0 would not cancel.
+        inside = token + page * PAGE_TOKENS <= last
+        row = gl.where(inside, _piece(slots, page, me.lane & 7) + within, me.shared + G.shared.zeros)
+        values = values + ptx.load_matrices_transposed(row)
 
     new_top = top
     for page in gl.static_range(4):
@@ -249,6 +245,8 @@ def attend(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: gl.ten
         stamp(me, 2, G)
         top, total, sums = -float("inf"), 0.0, ptx.zero_sums()
         for span in range(item.first_span, item.end_span):
+            if span > item.first_span:
+                cursor = ring.release(me, ring.release(me, cursor, G), G)
             slots = ring.take(me, cursor, G), ring.take(me, ring.advance(cursor, G), G)
             last = item.position - span * SPAN_TOKENS
             if (last < SPAN_TOKENS) & (me.warp < 2):
@@ -257,8 +255,10 @@ def attend(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: gl.ten
             _score(me, slots, last, G)
             math_barrier()
             top, total, sums = _weigh(me, slots, last, top, total, sums, G)
-            cursor = ring.release(me, ring.release(me, cursor, G), G)
         _send_split(me, item, top, total, sums, G)
+        if me.warp < 2:
+            ring.order_slot_writes(G)
+        cursor = ring.release(me, ring.release(me, cursor, G), G)
     return cursor
 
 
@@ -270,10 +270,11 @@ def merge(me: Thread, G: gl.constexpr) -> None:
     for unit in range((MATH_WARPS - 1 - me.warp) * G.programs + me.program, units, MATH_WARPS * G.programs):
         head = unit // PARTS  # counted through the rows
         _, splits = rows.spans_and_splits(rows.at(me, head // G.shape.heads, G).position, G)
-        pairs = me.mail + G.mail.partials + head * (MOST_SPLITS * PARTS * 8) + unit % PARTS * 8 + (me.lane & 7)
+        first_split = head * MOST_SPLITS + (me.lane >> 3)
+        pairs = me.mail + G.mail.partials + (first_split * PARTS + unit % PARTS) * 8 + (me.lane & 7)
         cells, wanted = (me.mail + G.mail.weights + head * MOST_SPLITS + me.lane,), (me.lane < splits,)
         for first in gl.static_range(0, G.splits, 4):
-            cells = cells + (pairs + (first + (me.lane >> 3)) * (PARTS * 8),)
+            cells = cells + (pairs + first * PARTS * 8,)
             wanted = wanted + (first + (me.lane >> 3) < splits,)
         words = mailbox.receive(cells, wanted, me.tag)
         weight = gl.where(me.lane < splits, ptx.as_float(words[0]), -float("inf"))

@@ -45,6 +45,7 @@ class Launches:
         self.words = torch.zeros(words, dtype=torch.int32, device=device)
         pinned = device.type == "cuda"
         self._staging = cycle(torch.zeros(LAUNCHES_IN_FLIGHT, words, dtype=torch.int32, pin_memory=pinned).unbind())
+        self.expert_reads = self.words[HEADER.names.index("expert_reads")]  # type: ignore[union-attr]
         self._mailboxes: list[Tensor] = []
         self.next_tag = TAGS_PER_STEP.value
 
@@ -67,7 +68,7 @@ class Launches:
         end = first_table + tables.size
         self._host = next(self._staging)
         words = self._host.numpy()
-        words[:first_row] = (self.next_tag, len(rows), steps, results, first_table, tables.shape[1], masked)
+        words[:first_row] = (self.next_tag, len(rows), steps, results, first_table, tables.shape[1], masked, 0)
         words[first_row:results] = rows.view(np.int32)
         words[results:first_table] = NO_TOKEN
         words[first_table:end] = tables.ravel()
@@ -75,11 +76,19 @@ class Launches:
         self.next_tag += steps * TAGS_PER_STEP.value
         self._results, self._shape = slice(results, first_table), (len(rows), steps)
 
-    def fetch(self) -> NDArray[np.void]:
-        """[rows, steps] of RESULT. It is filled when the stream gets here, and lent until its buffer comes round."""
-        results = self._host[self._results]
-        results.copy_(self.words[self._results], non_blocking=True)
-        return results.numpy().view(RESULT).reshape(self._shape)
+    def describe_nothing(self) -> None:
+        """A launch of no rows, which loads a kernel without touching any state."""
+        self.describe(np.zeros(0, ROW), 1)
+
+    def fetch(self) -> tuple[NDArray[np.void], NDArray[np.int32]]:
+        """RESULT [rows, steps], and `expert_reads` [1].
+
+        They are filled when the stream gets here, and lent until LAUNCHES_IN_FLIGHT more have been described.
+        """
+        self._host[: self._results.stop].copy_(self.words[: self._results.stop], non_blocking=True)
+        words = self._host.numpy()
+        header = words[: HEADER.itemsize // 4].view(HEADER)
+        return words[self._results].view(RESULT).reshape(self._shape), header["expert_reads"]
 
 
 class DeviceSampler:
@@ -101,6 +110,11 @@ class DeviceSampler:
             scratch=torch.empty(slots, 2, self.padded, device=device),
             records=launches.mailbox(slots * 2 * RECORD_CELLS.value * self.vocabulary.programs),
         )
+
+    def set_masks(self, masks: NDArray[np.int32]) -> None:
+        source = torch.from_numpy(masks)
+        source = source.pin_memory() if self.launches.device.type == "cuda" else source
+        self.arguments.masks[: len(masks)].copy_(source, non_blocking=True)
 
     def sample(self, logits: Tensor, step: int, compile_only: bool = False) -> Any:
         """One step of the described launch, from float32 `logits` [rows, vocabulary]."""

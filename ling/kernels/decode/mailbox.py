@@ -36,6 +36,12 @@ def _poll(cell: gl.tensor, held: gl.tensor, tag: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _or_difference(bits: gl.tensor, left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    """bits | (left ^ right), in the one instruction that LLVM would make several of."""
+    return ptx.ordered("lop3.b32 $0, $1, $2, $3, 0xF6;", "=r,r,r,r", (bits, left, right))
+
+
+@gluon.jit
 def receive(cells: gl.tuple, wanted: gl.tuple, tag: gl.tensor) -> gl.tuple:
     """Waits until the whole warp has its cells. Gives their words, and 0 for each that is not wanted."""
     held = [gl.where(want, ~tag, tag).to(gl.int64) << 32 for want in wanted]
@@ -48,7 +54,7 @@ def receive(cells: gl.tuple, wanted: gl.tuple, tag: gl.tensor) -> gl.tuple:
         held = polled
         stale = 0
         for i in gl.static_range(len(cells)):
-            stale |= (held[i] >> 32).to(gl.int32) ^ tag
+            stale = _or_difference(stale, (held[i] >> 32).to(gl.int32), tag)
         waiting = warp.ballot(stale != 0) != 0
         polls += 1
         ptx.give_up_if(polls > MOST_POLLS)

@@ -18,7 +18,7 @@ from ling.kernels.decode import (
     thread,
     warp,
 )
-from ling.kernels.decode.arguments import Model, Sampler, header
+from ling.kernels.decode.arguments import Model, Sampler, header, header_field
 from ling.kernels.decode.attention import Pages
 from ling.kernels.decode.geometry import MATH_WARPS, TAGS_PER_STEP, TILE_ROWS
 from ling.kernels.decode.projections import dealt, load_dealt
@@ -42,7 +42,7 @@ LAYER_MOMENTS = (
     "activations arrived",
     "experts down",
 )
-HEAD_MOMENTS = ("hidden arrived", "head", "sampling")
+HEAD_MOMENTS = ("last hidden arrived", "head", "sampling")
 
 
 @gluon.jit
@@ -162,21 +162,26 @@ def _run_steps(
     while live > 0:
         live = 1 if G.rows == 1 else live
         tag = me.tag + step * TAGS_PER_STEP
-        residual.embed(thread.at(me, live, tag), model.embedding, G)
+        residual.embed(thread.at(thread.afresh(me), live, tag), model.embedding, G)
+        expert_reads = 0
         for layer in range(G.shape.layers):
-            now = thread.at(me, live, tag + layer)
+            now = thread.at(thread.afresh(me), live, tag + layer)
             cursor = _run_layer(now, cursor, model, _layer_pages(pages, layer, layer_stride), layer, G)
+            if G.shape.experts > 0 and layer >= G.shape.dense_layers:
+                expert_reads += routing.totals(now, G)[0]
+        ptx.store(header_field(launch, "expert_reads"), expert_reads, (me.program | me.warp | me.lane) == 0)
         if me.warp < 2:  # they wrote to the cache
             ptx.fence()
-        now = thread.at(me, live, tag + G.shape.layers)
+        now = thread.at(thread.afresh(me), live, tag + G.shape.layers)
         step_logits = logits + step * header(launch, "rows") * PADDED
         cursor = projections.head(now, cursor, model, step_logits, G)
         loader_barrier()
         stamp(now, 1, G)
-        for column in range(me.warp, live, MATH_WARPS):
+        now = thread.afresh(now)
+        for column in range(now.warp, live, MATH_WARPS):
             row = rows.at(me, column, G).index
             token, goes_on = sampling.sample(
-                me.lane, me.program, launch, sampler, step_logits + row * PADDED, row, step, G.vocabulary
+                now.lane, me.program, launch, sampler, step_logits + row * PADDED, row, step, G.vocabulary
             )
             rows.feed(me, column, gl.where(goes_on, token, rows.FINISHED), G)
         math_barrier()
@@ -212,7 +217,8 @@ def decode_steps(
 ) -> None:
     """Decodes until every row has stopped or spent its budget. `logits` is [steps, rows, padded vocabulary]."""
     lane, warp_index = thread.lane_and_warp()
-    me = Thread(lane, warp_index, gl.program_id(0), _claim_shared_memory(G), mail, gl.to_tensor(0), header(launch, "tag"))
+    program = gl.minimum(gl.program_id(0), G.programs - 1)  # tells the compiler how few tiles a program has
+    me = Thread(lane, warp_index, program, _claim_shared_memory(G), mail, gl.to_tensor(0), header(launch, "tag"))
     if me.warp == 0:
         rows.begin(me, launch, sampler, G)
     elif me.warp == 1:
@@ -222,8 +228,6 @@ def decode_steps(
         ring.initialize(me, G)
     ptx.barrier(0, gl.num_warps() * 32)
     if me.warp < MATH_WARPS:
-        # The mask lets the compiler drop checks that hold for all eight math warps.
-        math = Thread(me.lane, me.warp & (MATH_WARPS - 1), me.program, me.shared, me.mail, me.live, me.tag)
-        _run_steps(math, model, _pages(launch, cache), layer_stride, launch, sampler, logits, G)
+        _run_steps(me, model, _pages(launch, cache), layer_stride, launch, sampler, logits, G)
     elif me.warp == MATH_WARPS:
         _load_steps(me, model, _pages(launch, cache), layer_stride, G)

@@ -31,6 +31,13 @@ def at(me: Thread, live: gl.tensor, tag: gl.tensor) -> Thread:
 
 
 @gluon.jit
+def afresh(me: Thread) -> Thread:
+    """The same math thread, but no address derived from this one is computed earlier and held in a register until now."""
+    lane, index = lane_and_warp()
+    return Thread(lane, index & (MATH_WARPS - 1), me.program, me.shared, me.mail, me.live, me.tag)
+
+
+@gluon.jit
 def math_barrier() -> None:
     ptx.barrier(1, MATH_WARPS * 32)
 
@@ -49,10 +56,9 @@ def even_share(total: gl.tensor, index: gl.tensor, parts: gl.tensor) -> gl.tuple
 
 @gluon.jit
 def stamp(me: Thread, MOMENT: gl.constexpr, G: gl.constexpr) -> None:
-    """In a profile, notes when the program's first thread got here: nanoseconds, and cycles."""
+    """In a profile, notes the nanosecond at which the program's first thread got here."""
     if G.profile:
         layer = me.program * (G.shape.layers + 1) + (me.tag & (TAGS_PER_STEP - 1))
-        cell = ptx.words(me.mail + G.mail.stamps + layer * STAMPS + MOMENT)
-        first = (me.lane == 0) & (me.warp == 0)
-        ptx.store(cell, ptx.ordered("mov.u32 $0, %globaltimer_lo;", "=r", ()), first)
-        ptx.store(cell + 1, ptx.ordered("mov.u32 $0, %clock;", "=r", ()), first)
+        cell = (me.mail + G.mail.stamps + layer * STAMPS + MOMENT).to(gl.int64)
+        TEXT: gl.constexpr = "{ .reg .b64 t; mov.u64 t, %globaltimer; @$2 st.global.b64 [$1], t; }"
+        ptx.ordered(TEXT, "=r,l,b", (cell, (me.lane == 0) & (me.warp == 0)))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from ling.batch import BLOCK_TOKENS
@@ -20,6 +21,9 @@ from tests.fixtures.make_tiny import CONFIG
 SHAPES = Path(__file__).parents[2] / "fixtures" / "shapes"
 SLOTS = 20
 POSITIONS = 32768
+RAGGED = [0, 1, 15, 16, 63, 64, 65, 200, 31, 127, 128, 300, 7, 48, 90, 450]
+LONG = [2047, 2048, 9000, 32767, 700, 3, 5000, 64, *RAGGED[:8]]
+on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the simulator")
 
 
 def config_of(name, **changes):
@@ -79,7 +83,7 @@ class Rig:
         steps = int(rows["budget"].max())
         self.kernel.launches.describe(rows, steps, self.tables if tables is None else tables)
         self.kernel.run(len(rows), self.cache)
-        results = self.kernel.launches.fetch()
+        results, _ = self.kernel.launches.fetch()
         logits = self.kernel.logits[: steps * len(rows), : self.config.vocab_size].clone()
         logits.sum().item()  # waits for the device
         return results.copy(), logits.view(steps, len(rows), -1)

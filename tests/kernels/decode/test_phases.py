@@ -5,12 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from ling.model.config import GATE_RUN
-from tests.kernels.decode.rig import Rig, config_of, error, random_decoder
+from tests.kernels.decode.rig import LONG, RAGGED, Rig, config_of, error, on_gpu, random_decoder
 
 TOLERANCE = 0.012  # a few roundings to bf16
-RAGGED = [0, 1, 15, 16, 63, 64, 65, 200, 31, 127, 128, 300, 7, 48, 90, 450]
-LONG = [2047, 2048, 9000, 32767, 700, 3, 5000, 64, *RAGGED[:8]]
-on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the simulator")
 
 
 def activations(ops, x, mlp):

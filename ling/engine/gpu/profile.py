@@ -1,0 +1,96 @@
+"""Times the megakernel alone, and shows where a layer's time goes.
+
+python -m ling.engine.gpu.profile --model tests/fixtures/shapes/ling-mini --quantize int4 --rows 1 8 --context 1024
+"""
+
+import argparse
+import statistics
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ling.batch import BLOCK_TOKENS
+from ling.engine.gpu.binding import device_sampler, megakernel
+from ling.kernels.decode.arguments import ROW
+from ling.kernels.decode.geometry import STAMPS
+from ling.kernels.decode.host import Megakernel
+from ling.kernels.decode.step import HEAD_MOMENTS, LAYER_MOMENTS
+from ling.model.config import Shard
+from ling.model.decoder import Decoder
+from ling.model.hub import read_config
+from ling.model.kv_cache import allocate_kv_cache
+from ling.model.loader import load_weights
+from ling.model.sampler import SlotState
+
+STEPS, LAUNCHES = 8, 9
+
+
+def step_microseconds(kernel: Megakernel, decoder: Decoder, rows: int, context: int, **sampling: float) -> float:
+    """The median over launches. Each row has its own random tokens and cache."""
+    blocks = -(-(context + STEPS) // BLOCK_TOKENS)
+    cache = allocate_kv_cache(decoder.config, decoder.shard, rows * blocks, decoder.rope.device, torch.bfloat16).normal_()
+    tables = np.arange(rows * blocks, dtype=np.int32).reshape(rows, blocks)
+    random, times = np.random.default_rng(0), []
+    for _ in range(LAUNCHES):
+        batch = np.zeros(rows, ROW)
+        settings = {"position": context, "slot": np.arange(rows), "budget": STEPS, "top_p": 1, "repetition_penalty": 1}
+        for name, value in (settings | sampling).items():
+            batch[name] = value
+        batch["token"] = batch["seed_low"] = random.integers(0, decoder.config.vocab_size, rows)
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        kernel.launches.describe(batch, STEPS, tables)
+        torch.cuda._sleep(1_000_000)  # the host queues the launch meanwhile
+        start.record()
+        kernel.run(rows, cache)
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / STEPS)
+    return statistics.median(times)
+
+
+def _moments(names: tuple[str, ...], stamps: NDArray[np.float64]) -> list[str]:
+    """`stamps` is [programs, layers, moments] in microseconds, NaN where a program had nothing to do."""
+    stamps = stamps - np.nanmin(stamps[:, :, :1], axis=0)
+    lines = []
+    for moment, name in enumerate(names):
+        if not np.isnan(stamps[:, :, moment]).all():
+            first, middle, last = np.nanpercentile(stamps[:, :, moment], (0, 50, 100), axis=0).mean(1)
+            lines.append(f"  {name:24}{first:8.2f}{middle:8.2f}{last:8.2f}")
+    return lines
+
+
+def timeline(kernel: Megakernel, rows: int) -> str:
+    """When the first, the median and the last program passed each moment of the latest step's mean layer."""
+    geometry = kernel.variant(rows)
+    shape, cells = geometry.shape, kernel.mail[geometry.rows][geometry.mail.stamps :]
+    nanoseconds = cells.cpu().numpy()[: geometry.programs * (shape.layers + 1) * STAMPS.value]
+    nanoseconds = nanoseconds.reshape(geometry.programs, shape.layers + 1, -1)
+    stamps = np.where(nanoseconds == 0, np.nan, (nanoseconds - nanoseconds[0, 0, 0]) / 1e3)
+    alike = slice(shape.dense_layers if shape.experts else 0, shape.layers)
+    layer = np.diff(np.nanmin(stamps[:, :, 0], axis=0))[alike].mean()
+    lines = [f"  {f'a layer: {layer:.2f} us':24}{'first':>8}{'median':>8}{'last':>8}"]
+    return "\n".join([*lines, *_moments(LAYER_MOMENTS, stamps[:, alike]), *_moments(HEAD_MOMENTS, stamps[:, -1:])])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", required=True, help="a hub id or folder; the weights are random")
+    parser.add_argument("--quantize", choices=("int4", "int8"))
+    parser.add_argument("--rows", type=int, nargs="+", default=[1])
+    parser.add_argument("--context", type=int, default=1024)
+    args = parser.parse_args()
+    config = read_config(args.model)
+    shard = Shard.of(config, tiled=True)
+    decoder = Decoder(config, shard, load_weights(None, config, shard, "cuda", torch.bfloat16, args.quantize, True))
+    sampler = device_sampler(SlotState(max(args.rows), config.vocab_size, "cuda"), config.vocab_size, len(decoder.rope))
+    plain, stamped = (megakernel(decoder, sampler, max(args.rows), profile=profile) for profile in (False, True))
+    for rows in args.rows:
+        step = step_microseconds(plain, decoder, rows, args.context)
+        print(f"{rows} rows: {step:.0f} us a step, {rows * 1e6 / step:,.0f} tokens a second")
+        step_microseconds(stamped, decoder, rows, args.context)
+        print(timeline(stamped, rows))
+
+
+if __name__ == "__main__":
+    main()
