@@ -115,8 +115,10 @@ class ReplyParser:
         if not tag and not self._final:
             return None
         self._text = rest
-        if call := _whole_call(body):
-            self._begin_call(*call)
+        if calls := _whole_calls(body):
+            for call in calls:
+                if self.call_count < self._max_calls:
+                    self._begin_call(*call)
             return self._after_call
         self._parts.content += self._gap + TOOL_CALL_OPEN + body + tag
         return self._content
@@ -156,12 +158,16 @@ class ReplyParser:
         return None if self.complete else self._before_content
 
 
-def _whole_call(body: str) -> tuple[str, str] | None:
+def _whole_calls(body: str) -> list[tuple[str, str]]:
+    """The name and arguments of a call, or of each in a list. Empty if `body` is neither."""
+    calls = []
     try:
-        call = json.loads(body)
-        name, arguments = call["name"], call.get("arguments") or {}
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        (name + text).encode()  # refuses a name that is no string, and lone surrogates
+        parsed = json.loads(body)
+        for call in parsed if isinstance(parsed, list) else [parsed]:
+            name, arguments = call["name"], call.get("arguments") or {}
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+            (name + text).encode()  # refuses a name that is no string, and lone surrogates
+            calls.append((name, text))
     except (ValueError, TypeError, KeyError, RecursionError):
-        return None
-    return name, text
+        return []
+    return calls

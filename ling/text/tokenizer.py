@@ -14,7 +14,7 @@ from tokenizers import AddedToken, decoders, normalizers
 from ling.text import made_up
 from ling.text.conversation import fit_to_template
 from ling.text.encoder import Encoder
-from ling.text.markup import THINK_CLOSE, THINK_OPEN, TOOL_CALL_CLOSE, TOOL_CALL_OPEN
+from ling.text.markup import GRANITE_TOOL_CALL, THINK_CLOSE, THINK_OPEN, TOOL_CALL_CLOSE, TOOL_CALL_OPEN
 from ling.text.template import ChatTemplate
 
 NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
@@ -95,9 +95,9 @@ class Tokenizer:
     def shown_bytes(self) -> list[bytes]:
         """What each id adds to a reply: nothing for a control token, but tool-call tags stay for the parser."""
         table = list(self.token_bytes)
+        shown = {TOOL_CALL_OPEN: TOOL_CALL_OPEN, GRANITE_TOOL_CALL: TOOL_CALL_OPEN, TOOL_CALL_CLOSE: TOOL_CALL_CLOSE}
         for text, index in self.control_tokens.items():
-            if text not in (TOOL_CALL_OPEN, TOOL_CALL_CLOSE):
-                table[index] = b""
+            table[index] = shown.get(text, "").encode()
         return table
 
     @property

@@ -39,6 +39,8 @@ F = call('{"name": "f", "arguments": {}}')
         (call('{"arguments": {"a": 1}, "name": "f"}'), {}, ("", "", [["f", '{"a": 1}']])),
         (call('{"name": "f", "arguments": "{\\"a\\": 1}"}'), {}, ("", "", [["f", '{"a": 1}']])),
         (call('{"name": "f"}'), {}, ("", "", [["f", "{}"]])),
+        ('<tool_call>[{"name": "f"}, {"name": "g"}]', {}, ("", "", [["f", "{}"], ["g", "{}"]])),
+        ('<tool_call>[{"name": "f"}, {"name": "g"}]', {"max_calls": 1}, ("", "", [["f", "{}"]])),
         ("Try " + call("this") + " now", {}, ("Try " + call("this") + " now", "", [])),
         (call('{"name": 5}'), {}, (call('{"name": 5}'), "", [])),
         ('<tool_call>\n{"name": "f", "arguments": {"a', {}, ("", "", [["f", '{"a']])),
