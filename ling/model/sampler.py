@@ -118,11 +118,9 @@ def lowest_allowed(z: Tensor, settings: np.void) -> float:
 
 def _choose(z: Tensor, settings: np.void, position: int) -> int:
     best = int(z.argmax())  # the lowest id among equals
-    if settings["temperature"] == 0:
+    if settings["temperature"] == 0 or not z[best].isfinite():
         return best
-    z = z / float(settings["temperature"])
-    if not z[best].isfinite():  # a temperature so small that it overflows, or nothing allowed
-        return best
+    z = (z - z[best]) / float(settings["temperature"])  # near zero, so that a tiny temperature keeps the noise's bits
     allowed = (z >= lowest_allowed(z, settings)).nonzero()[:, 0]
     noise = exponential_noise(allowed.cpu().numpy(), int(settings["seed_low"]), int(settings["seed_high"]), position)
     return int(allowed[(z[allowed] - torch.from_numpy(np.log(noise)).to(z.device)).argmax()])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -65,8 +66,13 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    partial = path.with_name(path.name + ".partial")
+    scratch = path.with_name(".partial")  # a folder, as safetensors makes a temporary file of its own
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    partial = scratch / path.name
     write(partial)
+    partial.chmod(scratch.stat().st_mode & 0o666)  # the user's umask; safetensors leaves its files private
     with partial.open("rb") as file:
         os.fsync(file.fileno())
     partial.replace(path)
+    scratch.rmdir()
