@@ -37,6 +37,7 @@ setup(
             "openai",
             "pytest",
             "ruff",
+            "setuptools>=70",
             "transformers>=5",
         ],
     },

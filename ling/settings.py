@@ -112,7 +112,7 @@ class Settings:
     )
     memory_limit: int | None = _flag(
         None,
-        "most memory that a rank takes, such as 16GiB (default: 90% of free GPU memory; on the CPU, the weights and 2GiB)",
+        "most memory that a rank takes, such as 16GiB (default: 90% of free GPU memory; on the CPU, 2GiB of cache)",
         parse_size,
         "SIZE",
     )

@@ -14,6 +14,11 @@ import httpx
 import openai
 import psutil
 
+from ling.batch import BLOCK_TOKENS
+from ling.engine import budget
+from ling.model.config import ModelConfig, Shard
+from ling.model.memory import kv_block_bytes, weight_bytes
+
 ROOT = Path(__file__).parent.parent
 PATIENCE = 300  # seconds; only a failing test waits this long
 
@@ -21,9 +26,12 @@ PYTHON = (sys.executable, "chat_server.py")
 GUNICORN = (sys.executable, "-m", "gunicorn", "-c", "launch/gunicorn.conf.py", "chat_server:app")
 
 
-def torchrun(ranks):
-    options = ("--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}")
-    return (sys.executable, "-m", "torch.distributed.run", *options, "chat_server.py")
+def memory_for_cache(folder, tokens, max_batch_size):
+    """The --memory-limit, in bytes, that leaves one float32 rank a KV cache of `tokens`."""
+    config = ModelConfig.from_folder(folder)
+    shard = Shard.of(config)
+    taken = weight_bytes(config, shard, 4) + budget.slot_bytes(config, max_batch_size) + budget.CPU_RUNTIME_BYTES
+    return taken + (tokens // BLOCK_TOKENS + 1) * kv_block_bytes(config, shard, 4)
 
 
 def free_port():

@@ -47,7 +47,7 @@ class Master:
     def run(self, watchdog: Watchdog) -> None:
         while time.monotonic() < self._deadline:
             watchdog.feed()
-            if self._has_work():
+            if self.has_work():
                 self.step()
             elif self._deadline < math.inf:
                 break
@@ -81,7 +81,7 @@ class Master:
             if self._in_flight:  # otherwise the device is idle, and the next launch comes first
                 self._hand_out()
 
-    def _has_work(self) -> bool:
+    def has_work(self) -> bool:
         scheduler = self.scheduler
         return bool(self._in_flight or scheduler.running or scheduler.waiting or scheduler.updates)
 

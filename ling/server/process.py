@@ -43,7 +43,11 @@ def join_mesh(settings: Settings, place: Placement, listener: socket.socket | No
     from ling.engine.ranks import join
 
     process.cpu_affinity(cores)
+    if not place.one_node:  # the wait for another node may be long, and no Python handler runs during it
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
     mesh = join(settings, place, listener)
+    leave_on_signal()
     process.cpu_affinity(cores)
     return mesh
 
