@@ -31,6 +31,7 @@ setup(
     ],
     extras_require={
         "test": [
+            "aiohttp",
             "httpx",
             "hypothesis",
             "mypy",

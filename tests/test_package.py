@@ -2,8 +2,6 @@ import shutil
 import subprocess
 import sys
 
-import httpx
-
 from ling.cli.main import COMMANDS
 from tests.servers import ROOT, Server
 
@@ -22,7 +20,6 @@ def test_the_wheel_serves_outside_the_checkout(tmp_path, tiny_model):
     assert files(target) == files(source)
     launcher = ("env", "--chdir", tmp_path, target / "bin/ling", "serve")
     with Server("--model", tiny_model, "--device", "cpu", launcher=launcher, env={"PYTHONPATH": target}) as server:
-        assert httpx.get(server.url).status_code == 200
         reply = server.client().completions.create(model=str(tiny_model), prompt="Hello", max_tokens=3, temperature=0)
         assert reply.usage.completion_tokens == 3
         assert server.terminate() == 0

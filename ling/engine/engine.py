@@ -91,6 +91,7 @@ class Engine:
             blocks_free=free,
             pinned_prompts=cache.pins,
             prefix_cache_enabled=cache.enabled,
+            distinct_experts=master.scheduler.distinct_experts,
         )
 
     def reset_cache(self) -> Future[None]:

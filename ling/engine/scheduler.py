@@ -45,6 +45,7 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # oldest first
         self.updates: list[tuple[Sequence, Update]] = []  # the caller takes these
         self.totals = Totals()
+        self.distinct_experts: float | None = None
         self._runner = runner
         self._mask_words = -(-limits.vocabulary // 32)
         self._free_slots = list(reversed(range(max_rows)))
@@ -93,6 +94,7 @@ class Scheduler:
 
     def complete(self, plan: Plan, outcome: Outcome) -> None:
         self._in_flight -= 1
+        self.distinct_experts = outcome.distinct_experts or self.distinct_experts
         batch = plan.batch
         sampled, counts = outcome.tokens.tolist(), outcome.counts.tolist()
         for row, sequence in enumerate(plan.rows):

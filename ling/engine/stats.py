@@ -20,6 +20,7 @@ class Stats:
     blocks_free: int = 0
     pinned_prompts: int = 0
     prefix_cache_enabled: bool = True
+    distinct_experts: float | None = None  # that the mean layer read in the latest decode step, on a GPU
 
     @property
     def kv_cache_usage(self) -> float:

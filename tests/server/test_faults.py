@@ -68,11 +68,11 @@ def test_ranks_that_disagree_are_refused(env):
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_looked_at(env):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        with two_ranks(env, "--port", taken.getsockname()[1], ready=False) as (front, worker):
-            assert (front.wait(), worker.wait()) == (1, 1)
-            assert "Address already in use" in front.log
-            assert "Loading" not in front.log
+    taken = socket.create_server(("127.0.0.1", 0))
+    with taken, two_ranks(env, "--port", taken.getsockname()[1], ready=False) as (front, worker):
+        assert (front.wait(), worker.wait()) == (1, 1)
+        assert "Address already in use" in front.log
+        assert "Loading" not in front.log
 
 
 def test_the_drain_deadline_ends_a_long_request_and_openmp_does_not_narrow_the_cores(env):
