@@ -14,12 +14,14 @@ def _round(x):
     return (x + 12582912.0) - 12582912.0
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "row_groups"])
 def search_kernel(
     weights_ptr,
+    importance_ptr,
     codes_ptr,
     scales_ptr,  # int16: the bits of bf16
     count,
+    row_groups,
     GROUPS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LOWEST: tl.constexpr,
@@ -36,11 +38,14 @@ def search_kernel(
     empty = tl.abs(extreme) < SMALLEST
     unit = tl.where(empty, 1.0, extreme * (-1.0 / UNITS))
     whole = _round(tl.div_rn(weights, unit[:, None]))
-    best_gain, best_fit = tl.zeros_like(unit), tl.zeros_like(unit) + 1.0
+    importance = tl.load(importance_ptr + (group % row_groups)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :])
+    importance += tl.where(whole == -UNITS, 1.0, 0.0)
+    best_gain, best_fit = tl.zeros_like(unit), tl.full([GROUPS], UNITS / (-LOWEST - 1.0), tl.float32)
     for index in tl.static_range(TRIES):
         codes = tl.minimum(tl.maximum(_round(whole * (REACHES[index] / UNITS)), LOWEST), -LOWEST - 1.0)
-        dot = tl.sum(codes * whole, 1)
-        fit = tl.div_rn(dot, tl.maximum(tl.sum(codes * codes, 1), 1.0))
+        weighted = codes * importance
+        dot = tl.sum(weighted * whole, 1)
+        fit = tl.div_rn(dot, tl.maximum(tl.sum(weighted * codes, 1), 1.0))
         gain = fit * dot
         best_fit = tl.where(gain > best_gain, fit, best_fit)
         best_gain = tl.maximum(gain, best_gain)
@@ -53,20 +58,30 @@ def search_kernel(
 
 
 def search_scales(
-    groups: Tensor, codes: Tensor, scales: Tensor, bits: int, reaches: tuple[float, ...], units: int, smallest: float
+    groups: Tensor,
+    importance: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bits: int,
+    reaches: tuple[float, ...],
+    units: int,
+    smallest: float,
 ) -> None:
-    """Fill int8 `codes` and bf16 `scales` [count] from `groups` [count, columns]. All are contiguous."""
-    count, columns = groups.shape
+    """Fill int8 `codes` and bf16 `scales` [rows, row_groups] from `groups` [rows, row_groups, columns]. All are contiguous."""
+    rows, row_groups, columns = groups.shape
+    count = rows * row_groups
     tile = _TILE_WEIGHTS // columns
     search_kernel[(triton.cdiv(count, tile),)](
         groups,
+        importance,
         codes,
         scales.view(torch.int16),
         count,
+        row_groups,
         GROUPS=tile,
         COLUMNS=columns,
         LOWEST=-(2.0 ** (bits - 1)),
-        REACHES=reaches,
+        REACHES=reaches or None,
         TRIES=len(reaches),
         UNITS=units,
         SMALLEST=smallest,

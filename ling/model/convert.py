@@ -18,6 +18,7 @@ from torch import Tensor
 from ling.model.checkpoint import Checkpoint, pack_codes, tensor_bits
 from ling.model.config import CONVERSION_RECORD, ModelConfig, ModelError, Quantize, Shard, read_json
 from ling.model.hub import SMALL_FILES
+from ling.model.importance import column_importance
 from ling.model.layout import Layout, Span, Stored
 from ling.model.memory import weight_bytes
 from ling.model.quantize import quantize_groups
@@ -44,11 +45,13 @@ def convert(
     with _claimed(out, record):
         _check_room(out, weight_bytes(config, Shard.of(config), 2, quantize))
         # A tied head gets a tensor of its own, since it is quantised and the embedding is not.
-        head, tensors = Layout(config).head, Layout(replace(config, tied_head=False)).tensors.values()
+        layout, tensors = Layout(config), Layout(replace(config, tied_head=False)).tensors.values()
+        importance = column_importance(checkpoint, layout)
 
         def make(tensor: Stored) -> dict[str, Tensor]:
-            span = head if tensor.role == "head" else tensor.whole
-            return _converted(checkpoint, span, tensor, tensor_bits(tensor, *matrix_bits(config, quantize)))
+            span = layout.head if tensor.role == "head" else tensor.whole
+            bits = tensor_bits(tensor, *matrix_bits(config, quantize))
+            return _converted(checkpoint, span, tensor, bits, importance.get(tensor.norm))
 
         write_tensors(out, tensors, make, file_weights)
         for path in {path for pattern in SMALL_FILES for path in source.glob(pattern) if path.is_file()}:
@@ -67,7 +70,9 @@ def check_convertible(config: ModelConfig) -> None:
     Shard.of(config, tiled=True)
 
 
-def _converted(checkpoint: Checkpoint, span: Span, tensor: Stored, bits: int) -> dict[str, Tensor]:
+def _converted(
+    checkpoint: Checkpoint, span: Span, tensor: Stored, bits: int, importance: Tensor | None
+) -> dict[str, Tensor]:
     if bits == UNQUANTIZED:
         return {tensor.name: checkpoint.read([span])[0].view(tensor.shape).cpu()}
     packed, scales = [], []
@@ -76,7 +81,7 @@ def _converted(checkpoint: Checkpoint, span: Span, tensor: Stored, bits: int) ->
         values, _ = checkpoint.read([span[range(start, start + step)]])
         if not values.isfinite().all():
             raise ModelError(f"{span.tensor.name} holds NaN or infinity, so the checkpoint is damaged. Replace it.")
-        codes, piece_scales = quantize_groups(values, bits)
+        codes, piece_scales = quantize_groups(values, bits, importance)
         packed.append(pack_codes(codes, bits).cpu())
         scales.append(piece_scales.cpu())
     return {

@@ -1,8 +1,11 @@
-"""Where a published checkpoint keeps each part of the model. Needs no torch."""
+"""Where a published checkpoint keeps each part of the model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
+
+from torch import Tensor
 
 from ling.model.config import GRANITE, LING, ModelConfig
 
@@ -17,6 +20,7 @@ class Stored:
     name: str
     shape: tuple[int, ...]
     role: Role
+    norm: "Stored | None" = None  # whose output an inner matrix reads
 
     @property
     def size(self) -> int:
@@ -36,6 +40,11 @@ class Span:
 
     def __getitem__(self, rows: range) -> "Span":
         return Span(self.tensor, self.rows[rows.start : rows.stop])
+
+
+class Source(Protocol):
+    def read(self, spans: Sequence[Span]) -> tuple[Tensor, Tensor | None]:
+        """The spans' rows, one after another, on the device: plain weights and None, or codes and scales."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +70,8 @@ class LayerLayout:
 class Layout:
     def __init__(self, config: ModelConfig) -> None:
         self._config = c = config
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, Stored] = {}  # in the order of the forward pass
+        self._latest_norm: Stored | None = None
         embedding = "word_embeddings" if c.architecture == LING else "embed_tokens"
         self.embedding = self._add(f"model.{embedding}.weight", "embedding", c.vocab_size, c.hidden)
         self.layers = [self._layer(index) for index in range(c.layers)]
@@ -69,7 +79,9 @@ class Layout:
         self.head = self.embedding if c.tied_head else self._add("lm_head.weight", "head", c.vocab_size, c.hidden)
 
     def _add(self, name: str, role: Role, *shape: int) -> Span:
-        self.tensors[name] = Stored(name, shape, role)
+        self.tensors[name] = Stored(name, shape, role, self._latest_norm if role == "inner" else None)
+        if role == "norm":
+            self._latest_norm = self.tensors[name]
         return self.tensors[name].whole
 
     def _layer(self, index: int) -> LayerLayout:

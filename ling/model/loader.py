@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +14,8 @@ from tqdm import tqdm
 
 from ling.model.checkpoint import Checkpoint
 from ling.model.config import GATE_RUN, TILE_ROWS, ModelConfig, Quantize, Shard
-from ling.model.layout import Layout, MlpLayout, Span
+from ling.model.importance import column_importance
+from ling.model.layout import Layout, MlpLayout, Source, Span, Stored
 from ling.model.matrix import Matrix
 from ling.model.quantize import quantize_groups
 from ling.model.random_weights import RandomSource
@@ -28,24 +28,20 @@ _MOST_THREADS = 8
 Run = tuple[Span, ...]  # consecutive rows of a matrix: one span, or a gate's and an up's to interleave
 
 
-class Source(Protocol):
-    def read(self, spans: Sequence[Span]) -> tuple[Tensor, Tensor | None]:
-        """The spans' rows, one after another, on the device: plain weights and None, or codes and scales."""
-
-
 @dataclass(frozen=True)
 class _Piece:
     target: Matrix  # [rows, columns]; rows past those of the runs are zeroed
-    runs: Sequence[Run]  # of equal length
+    runs: Sequence[Run]  # of equal length, and after the same norm
     columns: range
 
-    def fill(self, source: Source) -> int:
+    def fill(self, source: Source, importance: dict[Stored | None, Tensor]) -> int:
         values, scales = source.read([span for run in self.runs for span in run])
         values = self._arrange(values, 1)
         if self.target.bits == UNQUANTIZED:
             self.target.data.copy_(values)
         elif scales is None:
-            self.target.store(*quantize_groups(values, self.target.bits))
+            norm = self.runs[0][0].tensor.norm
+            self.target.store(*quantize_groups(values, self.target.bits, importance.get(norm)))
         else:
             self.target.store(values, self._arrange(scales, GROUP_COLUMNS[self.target.bits]))
         return self.target.nbytes
@@ -135,13 +131,13 @@ class _Plan:
 
 
 def _batches(runs: Sequence[Run], most_rows: int) -> Iterator[list[Run]]:
-    """Cut long runs, and gather neighbours of equal length, so that each batch has up to `most_rows` a span."""
+    """Cut long runs, and gather like neighbours, so that each batch has up to `most_rows` a span."""
     cut = (
         tuple(span[range(start, start + most_rows)] for span in run)
         for run in runs
         for start in range(0, len(run[0].rows), most_rows)
     )
-    for rows, equal in itertools.groupby(cut, key=lambda run: len(run[0].rows)):
+    for (rows, _), equal in itertools.groupby(cut, key=lambda run: (len(run[0].rows), run[0].tensor.norm)):
         while batch := list(itertools.islice(equal, most_rows // rows)):
             yield batch
 
@@ -170,6 +166,7 @@ def load_weights(
     Shard.of(config, shard.tp, shard.ep, tiled=bits != UNQUANTIZED)  # refuses a split that cuts a block
     layout = Layout(config)
     source: Source = RandomSource(device) if random or folder is None else Checkpoint(folder, config, device, layout)
+    importance = column_importance(source, layout)
     plan = _Plan(config, shard, device, dtype)
     with torch.inference_mode(False):  # which is a setting of one thread
         weights = plan.weights(layout, bits, head_bits)
@@ -185,7 +182,7 @@ def load_weights(
             desc="Loading weights", total=total, unit="B", unit_scale=True, delay=1, mininterval=1, disable=quiet
         ) as bar,
     ):
-        for size in pool.map(lambda piece: piece.fill(source), plan.pieces):
+        for size in pool.map(lambda piece: piece.fill(source, importance), plan.pieces):
             bar.update(size)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
