@@ -57,7 +57,8 @@ def _translate(error: Exception) -> ApiError:
         case ApiError():
             return error
         case ContextTooLong():
-            return ApiError(400, str(error), error.param, "context_length_exceeded")
+            code = "context_length_exceeded"  # LangChain looks for it in the message
+            return ApiError(400, f"{error} ({code})", error.param, code)
         case InvalidRequest():
             return ApiError(400, str(error), error.param)
         case GrammarError():

@@ -169,7 +169,9 @@ def reply_shape(body: ChatRequest) -> ReplyShape | None:
 
 
 def _arguments_schema(function: Function) -> Schema:
-    definition = function.parameters or {"additionalProperties": False}
+    definition = function.parameters or {"properties": {}}
+    if definition.get("properties") == {} and not definition.get("required"):  # it takes nothing
+        definition = {"additionalProperties": False} | definition
     return Schema({**definition, "type": "object"}, lenient=not function.strict)
 
 

@@ -29,7 +29,10 @@ def _fit_message(template: ChatTemplate, message: Mapping[str, Any]) -> Mapping[
         return {**message, "role": "system"}
     if role == "tool" and not template.mentions("tool_calls"):
         # Without the last sentence, a model that was not trained on tools repeats its call.
-        return {"role": "user", "content": f"The function returned:\n{message['content']}\n\nNow answer in plain words."}
+        return {
+            "role": "user",
+            "content": f"The function returned:\n{message['content']}\n\nNow answer in plain words.",
+        }
     if message.get("tool_calls") and not template.mentions("tool_calls"):
         calls = [_call_text(call["function"]) for call in message["tool_calls"]]
         return {"role": role, "content": "\n".join(filter(None, [message["content"], *calls]))}

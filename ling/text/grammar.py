@@ -9,6 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from ling.text.json_schema import close_objects
 from ling.text.markup import THINK_CLOSE, TOOL_CALL_CLOSE, TOOL_CALL_OPEN
 from ling.text.tokenizer import Tokenizer
 
@@ -120,4 +121,4 @@ class GrammarCompiler:
 
 def _json_rule(schema: Schema) -> str:
     options = {**_JSON_STYLE, "lenient": schema.lenient, "coerce_one_of": schema.lenient}
-    return "%json " + json.dumps({**schema.definition, "x-guidance": options})
+    return "%json " + json.dumps({**close_objects(schema.definition), "x-guidance": options})

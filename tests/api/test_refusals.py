@@ -124,7 +124,7 @@ def test_no_value_of_any_field_causes_a_5xx(served, path, field, value):
 @pytest.mark.parametrize("text", ["word " * 5000, "x" * 4_000_000, "a b " * 1_000_000], ids=len)
 def test_a_prompt_past_the_context_gets_the_400_that_clients_match(served, stream, text):
     error = error_of(served.post(messages=[{"role": "user", "content": text}], stream=stream), 400)
-    assert error["code"] == "context_length_exceeded"
+    assert error["code"] == "context_length_exceeded" and error["code"] in error["message"]
     assert "This model's maximum context length is 4096" in error["message"]
 
 

@@ -171,7 +171,8 @@ def test_random_weights_are_held_to_a_schema(http, fields):
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "ring"}}])
 def test_random_weights_are_forced_to_call(http, choice):
-    tools = [{"type": "function", "function": {"name": name}} for name in ("ring", "knock")]
+    functions = [{"name": "ring", "parameters": {"type": "object", "properties": {}}}, {"name": "knock"}]
+    tools = [{"type": "function", "function": function} for function in functions]
     (reply,) = chat(http, tools=tools, tool_choice=choice, parallel_tool_calls=False, max_tokens=100)["choices"]
     (call,) = reply["message"]["tool_calls"]
     assert call["function"]["name"] in (("ring", "knock") if choice == "required" else ("ring",))
