@@ -23,7 +23,8 @@ _MOST_GROUP_HEADS = 16  # the rows of one tensor-core tile
 class GpuTokens:
     """What `Tokens` is to `TorchOps`. The tensors are int32, and may end in padding, so that a graph can reuse them."""
 
-    live: Tensor  # [1] tokens before the padding
+    seats: Tensor  # [1 + tokens] how many go to experts, then each one's place among those, or -1
+    last_seats: Tensor  # the same for the model's last layer, where only the tokens whose logits are wanted matter
     ids: Tensor  # [tokens]; -1 - slot stands for that slot's last token
     positions: Tensor  # [tokens]
     places: Tensor  # [tokens] 16 * block + offset in the cache; -1 for padding
@@ -55,13 +56,15 @@ class GpuOps:
             for tile in (tiles.attention_tile(self.card, decoding) for decoding in (False, True))
         }
 
+    _warm = (None, None, (0,))
+
     def pieces_wanted(self, tile: AttentionTile) -> int:
         """How many pieces of attention fill the card."""
         return max(1, tile.programs * self.card.programs // len(self.shard.kv_heads))
 
     def begin(self, tokens: GpuTokens) -> None:
-        self._live = tokens.live
-        self._unused_counts = iter(self.counts.zero_())
+        self.counts.zero_()
+        self._tokens, self._moe_layers_done = tokens, 0
 
     def embed(self, ids: Tensor, embedding: Tensor) -> Tensor:
         return residual.embed(self.card, ids, self.last_token, embedding, self.config.embedding_scale)
@@ -97,6 +100,8 @@ class GpuOps:
     def moe(self, x: Tensor, router: Tensor, bias: Tensor | None, experts: Mlp, shared: Mlp | None) -> Parts:
         # A shared expert of the routed ones' shape rides in their launches.
         riding = shared if shared and shared.down.shape == experts.down.shape[1:] else None
+        if tiles.WARM[0]:
+            self._warm = (experts.gate_up.data, experts.gate_up.scales, tiles.WARM)
         routes = self.route(x, router, bias, riding is not None)
         inner = self._grouped(x, experts.gate_up, riding.gate_up if riding else None, routes, first=True)
         outer = self._grouped(inner, experts.down, riding.down if riding else None, routes, first=False)
@@ -114,7 +119,9 @@ class GpuOps:
         rule = routing.Rule(
             c.experts, c.experts_per_token, c.expert_groups, c.kept_groups, sigmoid, c.routed_scale, len(held), shared
         )
-        return routing.route(self.card, rule, logits, bias, held.start, self._live, next(self._unused_counts))
+        index, self._moe_layers_done = self._moe_layers_done, self._moe_layers_done + 1
+        seats = self._tokens.last_seats if self.shard.moe_layers[index] == c.layers - 1 else self._tokens.seats
+        return routing.route(self.card, rule, logits, bias, held.start, seats, self.counts[index], self._warm)
 
     def sum_ranks(self, branch: Parts, mesh: Mesh) -> Parts:
         values = branch.values

@@ -44,6 +44,19 @@ def _sizes(smallest: int, largest: int) -> list[int]:
     return [size for size in sizes if smallest <= size < largest] + [largest]
 
 
+def _seats(routed: NDArray[np.bool_]) -> NDArray[np.intp]:
+    counted = routed.cumsum()
+    return np.concatenate((counted[-1:], np.where(routed, counted - 1, -1)))
+
+
+def _pad(words: NDArray[np.int32] | Tensor, fields: dict[str, slice]) -> None:
+    """Make the inputs of a pass that is all padding."""
+    words[: fields["tables"].start] = 0
+    words[fields["places"]] = -1
+    for name in ("seats", "last_seats"):
+        words[fields[name]][1:] = -1
+
+
 @dataclass
 class _Bucket:
     """One padded size: where its inputs lie in the buffer, and its graph."""
@@ -96,8 +109,7 @@ class LayeredPath:
 
         def rehearse() -> None:
             for bucket in buckets:
-                self._inputs.zero_()
-                bucket.tokens.places.fill_(-1)
+                _pad(self._inputs, bucket.fields)
                 self._forward(bucket, sample)
             for hidden in head_inputs:
                 self.logits_of(hidden)
@@ -138,7 +150,10 @@ class LayeredPath:
 
     @property
     def hidden(self) -> Tensor:
-        """[tokens, hidden] after the last norm, for the latest pass's tokens, row after row and without padding."""
+        """[tokens, hidden] after the last norm, for the latest pass's tokens, row after row and without padding.
+
+        Only each row's last token is complete, unless the batch is `scored`.
+        """
         return self._hidden[: self._live]
 
     def logits_of(self, hidden: Tensor) -> Tensor:
@@ -149,16 +164,18 @@ class LayeredPath:
         """How many of this rank's experts the latest pass read, summed over the layers."""
         return self._ops.counts[:, :-1].count_nonzero()
 
-    def distinct_experts(self) -> float:
-        """Of this rank's experts, how many the latest pass read in the mean MoE layer. Waits for the device."""
-        counts = self._ops.counts[:, :-1]
-        return int(counts.count_nonzero()) / max(1, len(counts))
-
     def _layout(self, decoding: bool, size: int) -> dict[str, slice]:
         """The tables come last, so that only their used part is copied."""
         tile, rows = tiles.attention_tile(self._ops.card, decoding), min(size, self._max_rows)
         pieces = attention_work.most_pieces(size, rows, self._run(decoding), self._ops.pieces_wanted(tile))
-        lengths = {"live": 1, "ids": size, "positions": size, "places": size, "last": rows}
+        lengths = {
+            "seats": 1 + size,
+            "last_seats": 1 + size,
+            "ids": size,
+            "positions": size,
+            "places": size,
+            "last": rows,
+        }
         lengths |= {"work": pieces * len(attention_work.FIELDS), "tables": rows * self._table_blocks}
         starts = itertools.accumulate(
             (-(-length // 4) * 4 for length in lengths.values()), initial=0
@@ -184,9 +201,10 @@ class LayeredPath:
         positions = starts[row] + offset
         ids = batch.tokens[row, offset - batch.lengths[row]]
         places = tables[row, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
-        wanted = self._ops.pieces_wanted(tile)
+        seats, wanted = _seats(~spent[row]), self._ops.pieces_wanted(tile)
         values = {
-            "live": np.array([len(ids)]),
+            "seats": seats,
+            "last_seats": seats if batch.scored is not None else _seats(offset == batch.lengths[row] - 1),
             "ids": np.where((ids == CARRY) | (step > 0), -1 - batch.slots[row], ids),
             "positions": positions,
             "places": np.where(spent[row], -1, places),
@@ -194,8 +212,7 @@ class LayeredPath:
             "work": attention_work.cut(batch.lengths, starts, tables.shape[1], bucket.run, tile.positions, wanted),
             "tables": tables,
         }
-        words[: bucket.fields["tables"].start] = 0
-        words[bucket.fields["places"]] = -1
+        _pad(words, bucket.fields)
         for name, value in values.items():
             words[bucket.fields[name]][: value.size] = value.ravel()
         return bucket.fields["tables"].start + tables.size

@@ -112,12 +112,13 @@ def _end_basic_block(natural):
 
 
 @gluon.jit
-def _attend(queries, cache, table, position, begin, end, heads: gl.constexpr, tile: gl.constexpr):
+def _attend(queries, cache, table, piece, heads: gl.constexpr, tile: gl.constexpr, CHAINED: gl.constexpr):
     """Unnormalised attention over [begin, end), with each row's peak and mass.
 
     A step multiplies one tile of keys and the tile of values before it, so that with wgmma the tensor cores
     work on the values while the other units do the softmax.
     """
+    first_token, tokens, position, begin, end = piece
     STEP: gl.constexpr = tile.positions
     AHEAD: gl.constexpr = tile.stages - 1
     by_position: gl.constexpr = accumulator_layout(tile.rows, STEP, tile.warps, tile.wgmma)
@@ -126,6 +127,9 @@ def _attend(queries, cache, table, position, begin, end, heads: gl.constexpr, ti
     values = gl.allocate_shared_memory(gl.bfloat16, [tile.stages, STEP, heads.dim], operand_layout())
     upcoming = _look_up(table, begin, end, heads.dim, tile)
     blocks = upcoming
+    # A decoding row's older positions were written by earlier passes, so they can be on their way already.
+    if not tile.decoding or begin + tile.stages * STEP > position:
+        await_inputs(CHAINED)
     for early in gl.static_range(AHEAD + 1):
         if early > 0:
             _fetch(values.index(early), cache + heads.dim, blocks, begin + (early - 1) * STEP, end, heads, tile)
@@ -133,11 +137,9 @@ def _attend(queries, cache, table, position, begin, end, heads: gl.constexpr, ti
         upcoming = _look_up(table, begin + (early + 1) * STEP, end, heads.dim, tile)
         _fetch(keys.index(early), cache, blocks, begin + early * STEP, end, heads, tile)
         async_copy.commit_group()
-    if tile.shared_queries:
-        queries = gl.allocate_shared_memory(gl.bfloat16, queries.shape, operand_layout(), queries)
-        gl.nvidia.hopper.fence_async_shared()
-    else:
-        queries = gl.convert_layout(queries, gl.DotOperandLayout(0, by_position, 2))
+    await_inputs(CHAINED)
+    offsets, live = _query_rows(first_token, tokens, row_layout(heads.dim, tile.warps), heads, tile)
+    queries = gl.convert_layout(gl.load(queries + offsets, live, 0.0), gl.DotOperandLayout(0, by_position, 2))
 
     zeros = gl.full([tile.rows, STEP], 0.0, gl.float32, by_position)
     total = gl.full([tile.rows, heads.dim], 0.0, gl.float32, by_dim)
@@ -163,9 +165,6 @@ def _attend(queries, cache, table, position, begin, end, heads: gl.constexpr, ti
             _fetch(values.index(free), cache + heads.dim, blocks, start + (AHEAD - 1) * STEP, end, heads, tile)
             _fetch(keys.index(free), cache, upcoming, start + AHEAD * STEP, end, heads, tile)
         pending_total = multiply(left, values.index(slot), total, by_dim, tile.wgmma)
-        if tile.fetch_late == 2:
-            _fetch(values.index(free), cache + heads.dim, blocks, start + (AHEAD - 1) * STEP, end, heads, tile)
-            _fetch(keys.index(free), cache, upcoming, start + AHEAD * STEP, end, heads, tile)
         async_copy.commit_group()
         blocks = upcoming
         upcoming = _look_up(table, start + tile.stages * STEP, end, heads.dim, tile)
@@ -229,13 +228,12 @@ def paged_attention(
     first_token, tokens, position = gl.load(work), gl.load(work + 1), gl.load(work + 2)
     table, begin, end = tables + gl.load(work + 3), gl.load(work + 4), gl.load(work + 5)
     first_piece, pieces = gl.load(work + 6), gl.load(work + 7)
-    await_inputs(CHAINED)
     if tokens > 0:
         layout: gl.constexpr = row_layout(heads.dim, tile.warps)
-        offsets, live = _query_rows(first_token, tokens, layout, heads, tile)
         cache += gl.program_id(0) * (BLOCK * 2 * heads.dim)
-        rows = gl.load(queries + offsets, live, 0.0)
-        total, peak, mass = _attend(rows, cache, table, position, begin, end, heads, tile)
+        total, peak, mass = _attend(
+            queries, cache, table, (first_token, tokens, position, begin, end), heads, tile, CHAINED
+        )
         mass = gl.maximum(mass, 1e-30)
         total *= (1.0 / mass)[:, None]
         if pieces == 1:
@@ -279,6 +277,5 @@ def attend(
         (heads.kv, len(work)),
         *(queries, cache, work, tables, partials, arrivals, out, heads, tile),
         num_warps=tile.warps,
-        maxnreg=tile.registers,
     )
     return out

@@ -19,9 +19,8 @@ class AttentionTile:
     warps: int
     wgmma: bool
     programs: int  # on each processor, that splitting aims for
-    shared_queries: bool = False
+    decoding: bool = False
     fetch_late: int = 0
-    registers: int | None = None
 
 
 def most_pieces(tokens: int, rows: int, run: int, wanted: int) -> int:

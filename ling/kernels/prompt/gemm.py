@@ -4,7 +4,7 @@ A program computes out^T = W x^T. Weights are the left operand, so they are dequ
 tensor cores' registers, and a tile can be as few as 8 tokens wide.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -55,6 +55,10 @@ class GemmTile:
     splits: int = 1  # programs that share the inputs, each leaving a part for the next kernel to add
     staged: bool = False  # whether the result is transposed all at once, in shared memory of its size
     registers: int | None = None
+    halvings: int = 0  # narrower forms of the tile, for an expert with few tokens left
+
+    def halved(self) -> "GemmTile":
+        return replace(self, tokens=self.tokens // 2, halvings=self.halvings - 1)
 
 
 @gluon.jit
@@ -177,24 +181,37 @@ def dense_gemm(x, matrix, out, count, shape: gl.constexpr, tile: gl.constexpr, C
 def _find_tile(counts, index, shape: gl.constexpr, TOKENS: gl.constexpr):
     """The expert of the `index`-th tile of tokens, the tile's start in its list, and the tokens from there on.
 
-    The shared expert's tiles come first. Past the last tile, no tokens are left.
+    The shared expert's tiles come last. Past the last tile, no tokens are left.
     """
     PADDED: gl.constexpr = max(32, triton.next_power_of_2(shape.experts))
     # Each warp has a whole copy, so none waits for another.
     experts = gl.arange(0, PADDED, gl.BlockedLayout([PADDED // 32], [32], [gl.num_warps()], [0]))
     sizes = gl.load(counts + experts, experts < shape.experts, 0)
-    everyone = gl.load(counts + shape.experts) if shape.shared else 0
-    shared_tiles = (everyone + TOKENS - 1) // TOKENS
+    everyone = gl.load(counts + shape.experts)
     tiles = (sizes + TOKENS - 1) // TOKENS
-    ends = shared_tiles + tl.cumsum(tiles, 0)
+    ends = tl.cumsum(tiles, 0)
     starts = (index - ends + tiles) * TOKENS
     here = (starts >= 0) & (index < ends)
     expert = gl.sum(gl.where(here, experts, 0), 0)
     start = gl.sum(gl.where(here, starts, 0), 0)
     size = gl.sum(gl.where(here, sizes, 0), 0)
-    if index < shared_tiles:
-        expert, start, size = shape.experts, index * TOKENS, everyone
+    beyond = index - gl.sum(tiles, 0)
+    if beyond >= 0:
+        expert, start, size = shape.experts, beyond * TOKENS, everyone
     return expert, start, size - start
+
+
+@gluon.constexpr_function
+def _halved(tile):
+    return tile.halved()
+
+
+@gluon.jit
+def _fitted_product(x, matrix, out, members, count, shape: gl.constexpr, tile: gl.constexpr, CHAINED: gl.constexpr):
+    if tile.halvings > 0 and count <= tile.tokens // 2:
+        _fitted_product(x, matrix, out, members, count, shape, _halved(tile), CHAINED)
+    else:
+        _product(x, matrix, out, members, count, gl.program_id(0), 0, shape, tile, CHAINED)
 
 
 @gluon.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["counts"])
@@ -212,11 +229,7 @@ def expert_gemm(
             values = gl.where(expert == shape.experts, shared[0], values)
             scales = gl.where(expert == shape.experts, shared[1], scales)
         members += expert * capacity + start
-        _product(
-            x, (values, scales), out, members, count, gl.program_id(0), 0, shape, tile, CHAINED and not shape.swiglu
-        )
-    else:
-        await_inputs(CHAINED and not shape.swiglu)
+        _fitted_product(x, (values, scales), out, members, count, shape, tile, CHAINED and not shape.swiglu)
 
 
 def dense(

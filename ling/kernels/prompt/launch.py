@@ -26,12 +26,20 @@ def launch(card: Card, kernel: Any, grid: tuple[int, ...], *args: Any, **options
 def await_inputs(CHAINED: tl.constexpr):
     """Wait for the previous kernel to end, then let the next one start.
 
-    Every program calls this, before it writes anything. Until then it may read what is older than the
+    A program calls this before it writes anything. Until then it may read what is older than the
     previous kernel's output: that kernel had finished its own wait before this one could start.
     """
     if CHAINED:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def await_inputs_in_company(CHAINED: tl.constexpr):
+    """The same, but lets the next kernel start at once. Until its own wait, that may read nothing of this pass."""
+    if CHAINED:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 @contextmanager

@@ -4,11 +4,14 @@ from typing import NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from ling.kernels.card import Card
 from ling.kernels.prompt.launch import await_inputs, launch
+
+ROOMY = 96  # registers; left alone, ptxas keeps to 32 by loading one part after another
 
 
 class Parts(NamedTuple):
@@ -18,54 +21,60 @@ class Parts(NamedTuple):
     weights: Tensor | None = None  # [tokens, parts] float32; a part whose weight is zero may hold anything
 
 
-@triton.jit
-def sum_parts(values, weights, token, columns, inside, PARTS: tl.constexpr, WIDTH: tl.constexpr):
-    total = tl.zeros(columns.shape, tl.float32)
-    for part in tl.static_range(PARTS):
-        value = tl.load(values + (token.to(tl.int64) * PARTS + part) * WIDTH + columns, inside, 0.0).to(tl.float32)
-        if weights is not None:
-            weight = tl.load(weights + token * PARTS + part)
-            value = tl.where(weight != 0, value * weight, 0.0)
-        total += value
+@gluon.jit
+def _columns(WIDTH: gl.constexpr):
+    return gl.arange(0, max(256, triton.next_power_of_2(WIDTH)), gl.BlockedLayout([8], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def sum_parts(values, weights, token, columns, inside, PARTS: gl.constexpr, WIDTH: gl.constexpr):
+    total = gl.zeros_like(columns, dtype=gl.float32)
+    for part in gl.static_range(PARTS):
+        value = gl.load(values + (token.to(gl.int64) * PARTS + part) * WIDTH + columns, inside, 0.0).to(gl.float32)
+        if weights is None:
+            total += value
+        else:
+            weight = gl.load(weights + token * PARTS + part)
+            total = gl.where(weight != 0, total + value * weight, total)
     return total
 
 
-@triton.jit(do_not_specialize_on_alignment=["last_token"])
-def embed_tokens(ids, last_token, table, out, SCALE: tl.constexpr, WIDTH: tl.constexpr, CHAINED: tl.constexpr):
-    token = tl.program_id(0)
-    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+@gluon.jit(do_not_specialize_on_alignment=["last_token"])
+def embed_tokens(ids, last_token, table, out, SCALE: gl.constexpr, WIDTH: gl.constexpr, CHAINED: gl.constexpr):
+    token = gl.program_id(0)
+    columns = _columns(WIDTH)
     await_inputs(CHAINED)
-    index = tl.load(ids + token)
+    index = gl.load(ids + token)
     if index < 0:
-        index = tl.load(last_token + (-1 - index))
-    row = tl.load(table + index.to(tl.int64) * WIDTH + columns, columns < WIDTH)
-    tl.store(out + token * WIDTH + columns, row.to(tl.float32) * SCALE, columns < WIDTH)
+        index = gl.load(last_token + (-1 - index))
+    row = gl.load(table + index.to(gl.int64) * WIDTH + columns, columns < WIDTH)
+    gl.store(out + token * WIDTH + columns, row.to(gl.float32) * SCALE, columns < WIDTH)
 
 
-@triton.jit
+@gluon.jit
 def add_and_norm(
     residual, values, weights, gain, out,
-    PARTS: tl.constexpr, SCALE: tl.constexpr, EPS: tl.constexpr, WIDTH: tl.constexpr, CHAINED: tl.constexpr,
+    PARTS: gl.constexpr, SCALE: gl.constexpr, EPS: gl.constexpr, WIDTH: gl.constexpr, CHAINED: gl.constexpr,
 ):  # fmt: skip
-    token = tl.program_id(0)
-    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+    token = gl.program_id(0)
+    columns = _columns(WIDTH)
     inside = columns < WIDTH
-    gains = tl.load(gain + columns, inside)
+    gains = gl.load(gain + columns, inside)
     await_inputs(CHAINED)
-    x = tl.load(residual + token * WIDTH + columns, inside, 0.0)
+    x = gl.load(residual + token * WIDTH + columns, inside, 0.0)
     if values is not None:
         x += SCALE * sum_parts(values, weights, token, columns, inside, PARTS, WIDTH)
-        tl.store(residual + token * WIDTH + columns, x, inside)
-    tl.store(out + token * WIDTH + columns, x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPS) * gains, inside)
+        gl.store(residual + token * WIDTH + columns, x, inside)
+    gl.store(out + token * WIDTH + columns, x * gl.rsqrt(gl.sum(x * x, 0) / WIDTH + EPS) * gains, inside)
 
 
-@triton.jit
-def add_parts(values, weights, out, PARTS: tl.constexpr, WIDTH: tl.constexpr, CHAINED: tl.constexpr):
-    token = tl.program_id(0)
-    columns = tl.arange(0, triton.next_power_of_2(WIDTH))
+@gluon.jit
+def add_parts(values, weights, out, PARTS: gl.constexpr, WIDTH: gl.constexpr, CHAINED: gl.constexpr):
+    token = gl.program_id(0)
+    columns = _columns(WIDTH)
     await_inputs(CHAINED)
     total = sum_parts(values, weights, token, columns, columns < WIDTH, PARTS, WIDTH)
-    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+    gl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 
 def _warps(width: int) -> int:
@@ -87,7 +96,7 @@ def add_norm(
     tokens, width = residual.shape
     values, weights = branch or (None, None)
     arguments = (residual, values, weights, gain, out, 0 if values is None else values.shape[1], scale, eps, width)
-    launch(card, add_and_norm, (tokens,), *arguments, num_warps=_warps(width))
+    launch(card, add_and_norm, (tokens,), *arguments, num_warps=_warps(width), maxnreg=ROOMY)
     return out
 
 
@@ -95,5 +104,5 @@ def summed(card: Card, branch: Parts) -> Tensor:
     """float32 [tokens, features]."""
     tokens, parts, width = branch.values.shape
     out = torch.empty(tokens, width, dtype=torch.float32, device=branch.values.device)
-    launch(card, add_parts, (tokens,), *branch, out, parts, width, num_warps=_warps(width))
+    launch(card, add_parts, (tokens,), *branch, out, parts, width, num_warps=_warps(width), maxnreg=ROOMY)
     return out

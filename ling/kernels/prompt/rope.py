@@ -2,49 +2,52 @@
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from ling.kernels.card import Card
-from ling.kernels.prompt.launch import await_inputs, launch
-from ling.kernels.prompt.residual import sum_parts
+from ling.kernels.prompt.launch import await_inputs_in_company, launch
+from ling.kernels.prompt.residual import ROOMY, sum_parts
+from ling.kernels.prompt.tensor_cores import row_layout
 
-HEADS_AT_ONCE = tl.constexpr(8)
+HEADS_AT_ONCE = gl.constexpr(8)
 
 
-@triton.jit
+@gluon.jit
 def turn_and_cache(
     qkv, gains, turns, positions, places, queries, cache,
-    PARTS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, HALF: tl.constexpr,
-    EPS: tl.constexpr, CHAINED: tl.constexpr,
+    PARTS: gl.constexpr, HEADS: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, HALF: gl.constexpr,
+    EPS: gl.constexpr, CHAINED: gl.constexpr,
 ):  # fmt: skip
-    WIDTH: tl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
-    token = tl.program_id(0)
-    head = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
-    dim = tl.arange(0, DIM)[None, :]
-    partner = tl.where(dim < HALF, dim + HALF, dim - HALF)
+    WIDTH: gl.constexpr = (HEADS + 2 * KV_HEADS) * DIM
+    layout: gl.constexpr = row_layout(DIM, gl.num_warps())
+    token = gl.program_id(0)
+    head = gl.program_id(1) * HEADS_AT_ONCE + gl.arange(0, HEADS_AT_ONCE, gl.SliceLayout(1, layout))[:, None]
+    dim = gl.arange(0, DIM, gl.SliceLayout(0, layout))[None, :]
+    partner = gl.where(dim < HALF, dim + HALF, dim - HALF)
     is_query = head < HEADS
     is_value = head >= HEADS + KV_HEADS
     exists = head < HEADS + 2 * KV_HEADS
     turned = ~is_value & (dim < 2 * HALF)
-    place = tl.load(places + token)
-    turn = turns + tl.load(positions + token) * (2 * HALF) + tl.where(dim < HALF, dim, dim - HALF)
-    cos, sin = tl.load(turn, turned, 1.0), tl.load(turn + HALF, turned, 0.0)
-    sin = tl.where(dim < HALF, -sin, sin)
+    place = gl.load(places + token)
+    turn = turns + gl.load(positions + token) * (2 * HALF) + gl.where(dim < HALF, dim, dim - HALF)
+    cos, sin = gl.load(turn, turned, 1.0), gl.load(turn + HALF, turned, 0.0)
+    sin = gl.where(dim < HALF, -sin, sin)
     if gains is not None:
-        gain = gains + tl.where(is_query, 0, DIM)
-        cos *= tl.load(gain + dim, ~is_value, 1.0).to(tl.float32)
-        sin *= tl.load(gain + partner, turned, 0.0).to(tl.float32)
+        gain = gains + gl.where(is_query, 0, DIM)
+        cos *= gl.load(gain + dim, ~is_value, 1.0).to(gl.float32)
+        sin *= gl.load(gain + partner, turned, 0.0).to(gl.float32)
 
-    await_inputs(CHAINED)
+    await_inputs_in_company(CHAINED)
     x = sum_parts(qkv, None, token, head * DIM + dim, exists, PARTS, WIDTH)
     y = x * cos + sum_parts(qkv, None, token, head * DIM + partner, turned, PARTS, WIDTH) * sin
     if gains is not None:
-        y *= tl.where(is_value, 1.0, tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / DIM + EPS))
-    tl.store(queries + (token * HEADS + head) * DIM + dim, y, is_query)
-    page = (place // 16).to(tl.int64) * KV_HEADS + head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
-    entry = (page * 16 + place % 16) * 2 + is_value.to(tl.int32)
-    tl.store(cache + entry * DIM + dim, y, exists & ~is_query & (place >= 0))
+        y *= gl.where(is_value, 1.0, gl.rsqrt(gl.sum(x * x, 1)[:, None] / DIM + EPS))
+    gl.store(queries + (token * HEADS + head) * DIM + dim, y, is_query)
+    page = (place // 16).to(gl.int64) * KV_HEADS + head - gl.where(is_value, HEADS + KV_HEADS, HEADS)
+    entry = (page * 16 + place % 16) * 2 + is_value.to(gl.int32)
+    gl.store(cache + entry * DIM + dim, y, exists & ~is_query & (place >= 0))
 
 
 def turn(
@@ -61,5 +64,18 @@ def turn(
     queries = torch.empty(tokens, heads, dim, dtype=cache.dtype, device=cache.device)
     grid = (tokens, triton.cdiv(width // dim, HEADS_AT_ONCE.value))
     tensors = (qkv, gains, turns, positions, places, queries, cache)
-    launch(card, turn_and_cache, grid, *tensors, parts, heads, kv_heads, dim, turns.shape[-1], eps, num_warps=dim // 32)
+    launch(
+        card,
+        turn_and_cache,
+        grid,
+        *tensors,
+        parts,
+        heads,
+        kv_heads,
+        dim,
+        turns.shape[-1],
+        eps,
+        num_warps=dim // 32,
+        maxnreg=ROOMY,
+    )
     return queries

@@ -63,6 +63,18 @@ def _in_best_groups(rank, group, KEPT: gl.constexpr):
     return keys == TAKEN
 
 
+@gluon.jit
+def _prefetch(base, index, SIZE: gl.constexpr):
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+        "=r,l,r",
+        [base.to(gl.int64) + index * SIZE, SIZE],
+        gl.int32,
+        False,
+        1,
+    )
+
+
 @gluon.constexpr_function
 def _group_layout(groups, width):
     down = min(groups, 32)
@@ -71,8 +83,8 @@ def _group_layout(groups, width):
 
 @gluon.jit(do_not_specialize=["first_held"], do_not_specialize_on_alignment=["bias", "counts"])
 def route_tokens(
-    logits, bias, live, weights, counts, members, first_held,
-    rule: gl.constexpr, PARTS: gl.constexpr, CHAINED: gl.constexpr,
+    logits, bias, seats, weights, counts, members, first_held, warm, warm_scales,
+    rule: gl.constexpr, WARM: gl.constexpr, PARTS: gl.constexpr, CHAINED: gl.constexpr,
 ):  # fmt: skip
     """One warp routes one token."""
     GROUP: gl.constexpr = rule.experts // rule.groups
@@ -88,8 +100,13 @@ def route_tokens(
     expert = group * GROUP + within
     real = (group < rule.groups) & (within < GROUP)
     offset = 0.0 if bias is None else gl.load(bias + expert, real, 0.0)
+    seated, seat = gl.load(seats), gl.load(seats + 1 + token)
+    if WARM[0] > 0:
+        for at in range(token, WARM[0] // WARM[2], gl.num_programs(0)):
+            _prefetch(warm, at, WARM[2])
+            if WARM[1] > 0:
+                _prefetch(warm_scales, at, WARM[2] // WARM[1])
     await_inputs(CHAINED)
-    tokens = gl.load(live)
     score = gl.full(expert.shape, 0.0, gl.float32, layout)
     for part in gl.static_range(PARTS):
         score += gl.load(logits + (token * PARTS + part) * rule.experts + expert, real, 0.0)
@@ -114,7 +131,7 @@ def route_tokens(
         picked_bits = gl.where(choice == index, bits, picked_bits)
         keys = gl.where(expert == pick, TAKEN, keys)
 
-    listed = (picks >= 0) & (picks < rule.held) & (token < tokens)
+    listed = (picks >= 0) & (picks < rule.held) & (seat >= 0)
     place = gl.atomic_add(counts + picks, gl.full_like(picks, 1), listed, sem="relaxed")
     picked = picked_bits.to(gl.float32, bitcast=True)
     weight = rule.scale * picked
@@ -123,34 +140,31 @@ def route_tokens(
     if rule.shared:
         is_shared = choice == CHOSEN
         picks = gl.where(is_shared, rule.held, picks)
-        place = gl.where(is_shared, token, place)
+        place = gl.where(is_shared, seat, place)
         weight = gl.where(is_shared, 1.0, weight)
-        listed |= is_shared & (token < tokens)
-        gl.store(counts + rule.held, tokens, token == 0)
+        listed |= is_shared & (seat >= 0)
+        gl.store(counts + rule.held, seated, token == 0)
     gl.store(members + picks * gl.num_programs(0) + place, token * CHOICES + choice, listed)
     gl.store(weights + token * CHOICES + choice, gl.where(listed, weight, 0.0), choice < CHOICES)
 
 
 def route(
-    card: Card, rule: Rule, logits: Tensor, bias: Tensor | None, first_held: int, live: Tensor, counts: Tensor
+    card: Card,
+    rule: Rule,
+    logits: Tensor,
+    bias: Tensor | None,
+    first_held: int,
+    seats: Tensor,
+    counts: Tensor,
+    warm=(None, None, (0,)),
 ) -> Routes:
-    """Route the first `live[0]` rows of `logits` [tokens, parts, experts]. `counts` must hold zeros."""
+    """Route the rows of `logits` [tokens, parts, experts]. `counts` must hold zeros.
+
+    `seats` holds the number of tokens to route, and then each token's place among those, or -1.
+    """
     tokens, parts, _ = logits.shape
     weights = torch.empty(tokens, rule.chosen + rule.shared, dtype=torch.float32, device=logits.device)
     members = torch.empty(rule.held + 1, tokens, dtype=torch.int32, device=logits.device)
-    launch(
-        card,
-        route_tokens,
-        (tokens,),
-        logits,
-        bias,
-        live,
-        weights,
-        counts,
-        members,
-        first_held,
-        rule,
-        parts,
-        num_warps=1,
-    )
+    tensors = (logits, bias, seats, weights, counts, members)
+    launch(card, route_tokens, (tokens,), *tensors, first_held, *warm[:2], rule, warm[2], parts, num_warps=1)
     return Routes(weights, counts, members)

@@ -14,57 +14,58 @@ _ANY = math.inf
 # By whether the weights are quantised, and whether it is an MLP's first product. Limits are tokens an expert.
 _EXPERTS: dict[tuple[bool, bool], Table] = {
     (True, True): [
-        (4, GemmTile(64, 8, 256, 4, 4, False)),
-        (8, GemmTile(128, 16, 128, 4, 4, True)),
-        (20, GemmTile(128, 32, 128, 3, 4, True)),
-        (48, GemmTile(128, 64, 64, 4, 4, True)),
-        (_ANY, GemmTile(128, 128, 64, 4, 4, True)),
+        (4, GemmTile(64, 8, 256, 3, 4, False)),
+        (8, GemmTile(64, 16, 128, 4, 4, True)),
+        (20, GemmTile(128, 32, 128, 4, 4, True)),
+        (48, GemmTile(128, 64, 128, 3, 4, True, halvings=1)),
+        (_ANY, GemmTile(128, 128, 64, 3, 8, True, registers=128, halvings=1)),
     ],
     (True, False): [
         (4, GemmTile(64, 8, 256, 4, 4, False, span=4)),
-        (8, GemmTile(128, 16, 128, 4, 4, True, span=2)),
-        (20, GemmTile(128, 32, 128, 3, 4, True, span=2)),
-        (48, GemmTile(128, 64, 64, 4, 4, True, span=4)),
-        (_ANY, GemmTile(128, 128, 64, 4, 4, True, span=4)),
+        (8, GemmTile(64, 16, 128, 4, 4, True, span=2)),
+        (20, GemmTile(64, 32, 128, 3, 4, True, span=4)),
+        (48, GemmTile(128, 64, 64, 4, 4, True, span=2, halvings=1)),
+        (_ANY, GemmTile(128, 128, 64, 4, 8, True, span=2, registers=128, halvings=1)),
     ],
     (False, True): [
-        (8, GemmTile(64, 16, 128, 4, 4, True)),
-        (20, GemmTile(64, 32, 128, 4, 4, True)),
-        (48, GemmTile(128, 64, 64, 4, 4, True)),
-        (_ANY, GemmTile(256, 128, 64, 4, 8, True)),
+        (8, GemmTile(64, 16, 128, 4, 4, False)),
+        (48, GemmTile(64, 64, 128, 3, 4, True, halvings=1)),
+        (_ANY, GemmTile(128, 128, 64, 3, 8, True, staged=True, registers=128, halvings=1)),
     ],
     (False, False): [
-        (8, GemmTile(64, 16, 128, 4, 4, True, span=2)),
-        (20, GemmTile(64, 32, 128, 4, 4, True, span=2)),
-        (48, GemmTile(128, 64, 64, 4, 4, True, span=2)),
-        (_ANY, GemmTile(256, 128, 64, 4, 8, True, span=4)),
+        (8, GemmTile(64, 16, 128, 4, 4, False, span=4)),
+        (48, GemmTile(128, 64, 64, 3, 4, True, halvings=1)),
+        (_ANY, GemmTile(128, 128, 64, 3, 8, True, span=2, registers=128, halvings=1)),
     ],
 }
 
 # Limits are tokens.
 _DENSE: dict[bool, Table] = {
     True: [
-        (64, GemmTile(64, 16, 256, 4, 4, True)),
-        (256, GemmTile(64, 64, 128, 4, 4, True)),
-        (768, GemmTile(128, 64, 64, 4, 4, True)),
-        (_ANY, GemmTile(128, 128, 64, 4, 4, True)),
+        (32, GemmTile(64, 32, 128, 5, 4, True, splits=4)),
+        (256, GemmTile(64, 64, 128, 5, 4, True, splits=2)),
+        (768, GemmTile(128, 64, 64, 4, 4, True, staged=True)),
+        (_ANY, GemmTile(128, 128, 64, 3, 4, True, staged=True)),
     ],
     False: [
-        (64, GemmTile(64, 32, 128, 4, 4, True)),
-        (_ANY, GemmTile(64, 64, 128, 3, 4, True)),
+        (64, GemmTile(64, 32, 128, 3, 4, True, splits=4)),
+        (256, GemmTile(64, 64, 128, 3, 4, True, splits=2)),
+        (_ANY, GemmTile(128, 128, 64, 3, 8, True, staged=True, registers=128)),
     ],
 }
 _ROUTER: Table = [
     (256, GemmTile(64, 16, 128, 4, 4, True, splits=4)),
-    (_ANY, GemmTile(64, 64, 128, 3, 4, True)),
+    (2048, GemmTile(64, 64, 128, 3, 4, True, splits=2)),
+    (_ANY, GemmTile(128, 128, 64, 4, 4, True)),
 ]
 _HEAD: Table = [
     (16, GemmTile(128, 16, 128, 3, 4, True)),
     (32, GemmTile(128, 32, 128, 3, 4, True)),
-    (64, GemmTile(128, 64, 64, 4, 4, True)),
+    (64, GemmTile(128, 64, 128, 3, 8, True)),
     (_ANY, GemmTile(128, 128, 64, 3, 4, True)),
 ]
 CUBLAS_TOKENS = 256  # above this, cuBLAS multiplies unquantised dense matrices
+WARM = (0,)
 
 
 def _fit(card: Card, table: Table, size: float, outputs: int, inputs: int, bits: int) -> GemmTile:
@@ -105,7 +106,7 @@ HEAD_TOKENS = (1, *(int(limit) + 1 for limit, _ in _HEAD[:-1]))  # a count for e
 
 def attention_tile(card: Card, decoding: bool) -> AttentionTile:
     if decoding:
-        return AttentionTile(16, 32, 3, 1, False, programs=4 if card.shared_bytes > 200 * 1024 else 2)
+        return AttentionTile(16, 32, 3, 4, False, programs=2, decoding=True)
     if card.capability == 90:
-        return AttentionTile(128, 128, 2, 8, True, programs=1, shared_queries=True, fetch_late=1)
+        return AttentionTile(64, 64, 3, 4, True, programs=2)
     return AttentionTile(64, 32, 2, 4, False, programs=2)

@@ -14,7 +14,8 @@ from .common import REAL_GPU, on_hopper, relative_errors, shape
 
 def begun(config, shard, live, device):
     ops = GpuOps(config, shard, torch.zeros(1, dtype=torch.int32, device=device))
-    ops.begin(GpuTokens(torch.tensor([live], dtype=torch.int32, device=device), *[None] * 6))
+    seats = torch.tensor([live, *range(live), *[-1] * 4], dtype=torch.int32, device=device)
+    ops.begin(GpuTokens(seats, seats, *[None] * 6))
     return ops
 
 

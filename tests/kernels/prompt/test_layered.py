@@ -1,5 +1,7 @@
 """Whole passes against the PyTorch decoder."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -39,7 +41,7 @@ class Pair:
     def check(self, batch):
         tokens = Tokens.from_batch(batch, self.cache.device, self.last_token)
         hidden = self.reference.forward(tokens, self.expected_cache)
-        logits = self.path.logits(batch)
+        logits = self.path.logits(replace(batch, scored=batch.tokens))
         # Rounding can tip a token's choice of experts, so a few may differ by more.
         errors = relative_errors(self.path.hidden, hidden)
         assert errors.median() < 0.015 and errors.max() < 0.4
@@ -68,13 +70,16 @@ def test_prompts_in_chunks_and_then_decoding(gpu, name, quantize):
     draw, positions = np.random.default_rng(0), np.zeros(ROWS, int)
     for lengths in ([19 * scale, 1, 7], [2, 21 * scale, 9]):
         rows = [draw.integers(config.vocab_size, size=length) for length in lengths]
-        pair.check(make_batch(rows, positions, pair.tables))
+        batch = make_batch(rows, positions, pair.tables)
+        assert torch.equal(pair.check(batch), pair.path.logits(batch))  # unscored, the last layer does less
         positions += lengths
     batch = make_batch([[CARRY], [11], [CARRY]], positions, pair.tables, decoding=True, slots=[2, 0, 1])
     first = pair.check(batch).clone()
     assert torch.equal(pair.path.logits(batch), first)
     if config.experts:
-        assert config.experts_per_token <= pair.path.distinct_experts() <= ROWS * config.experts_per_token
+        assert (
+            config.experts_per_token <= pair.path.expert_reads() / config.moe_layers <= ROWS * config.experts_per_token
+        )
 
 
 @on_hopper
