@@ -17,7 +17,8 @@ from ling.engine.engine import Engine
 from ling.engine.request import Update
 
 KEEP_ALIVE_SECONDS = 5.0
-INLINE_SCORES = 1024  # more log-probabilities than this are written on a thread
+INLINE_LOGPROBS = 1024  # more than this are written on a thread
+_LOOSE_DELTAS = 256  # of a choice, before they are joined to save memory
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -72,13 +73,20 @@ class Generation(Response):
 
     async def _gather(self) -> bytes:
         deltas: list[list[Delta]] = [[] for _ in self._writer.choices]
+        logprobs = 0
         while self._open:
             for choice, delta in await self._read():
-                deltas[choice.index].append(delta)
+                own = deltas[choice.index]
+                own.append(delta)
+                if len(own) > _LOOSE_DELTAS:
+                    own[:] = [join(own)]
+                logprobs += self._logprob_count(choice, delta)
+            if logprobs > limits.WHOLE_REPLY_LOGPROBS:
+                message = f"One reply holds at most {limits.WHOLE_REPLY_LOGPROBS} log-probabilities. Stream it."
+                raise ApiError(400, message, "logprobs")
         whole = [join(pieces) for pieces in deltas]
-        body = (
-            await asyncio.to_thread(self._writer.whole, whole) if self._is_large(whole) else self._writer.whole(whole)
-        )
+        write = self._writer.whole
+        body = await asyncio.to_thread(write, whole) if logprobs > INLINE_LOGPROBS else write(whole)
         self._log_success()
         return body
 
@@ -88,7 +96,7 @@ class Generation(Response):
         try:
             while True:
                 news = await self._read()
-                if self._scored and self._is_large([delta for _, delta in news]):
+                if self._scored and sum(self._logprob_count(*pair) for pair in news) > INLINE_LOGPROBS:
                     events = await asyncio.to_thread(self._events, news)
                 else:
                     events = self._events(news)
@@ -108,10 +116,9 @@ class Generation(Response):
     def _events(self, news: list[tuple[Choice, Delta]]) -> bytes:
         return b"".join([self._writer.event(choice, delta) for choice, delta in news])
 
-    def _is_large(self, deltas: list[Delta]) -> bool:
-        echoed = self._writer.prompt_tokens if self._writer.choices[0].request.params.prompt_logprobs is not None else 0
-        scores = sum(len(delta.scores) + echoed * delta.first for delta in deltas)
-        return scores * self._weight > INLINE_SCORES
+    def _logprob_count(self, choice: Choice, delta: Delta) -> int:
+        echoed = delta.first and choice.request.params.prompt_logprobs is not None
+        return (len(delta.scores) + echoed * len(choice.request.prompt)) * self._weight
 
     async def _read(self) -> list[tuple[Choice, Delta]]:
         """Wait for news. Gives none if it is time for a keep-alive comment."""
@@ -157,7 +164,7 @@ class Generation(Response):
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
-        elif self._unread > limits.UNREAD_TOKENS and not self._failure:
+        elif self._stream and self._unread > limits.UNREAD_TOKENS and not self._failure:
             self._fail(ApiError(400, "The stream was not read, so its generation was stopped.", code="slow_reader"))
 
     def _on_keep_alive(self) -> None:

@@ -63,6 +63,12 @@ class Metrics(Collector):
             family.add_metric([model], value)
             yield family
 
+        if stats.distinct_experts is not None:
+            help = "Routed experts that the mean layer read in the latest decode step."
+            experts = GaugeMetricFamily("ling:distinct_experts_per_layer", help, labels=["model_name"])
+            experts.add_metric([model], stats.distinct_experts)
+            yield experts
+
         ended = CounterMetricFamily(
             "ling:request_success", "Choices finished.", labels=["model_name", "finished_reason"]
         )

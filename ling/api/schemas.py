@@ -65,17 +65,19 @@ def _arguments(given: Any) -> Any:
         return given
 
 
-def _shallow(schema: dict[str, Any]) -> dict[str, Any]:
+def _within_limits(schema: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [schema]
+    values = 0
     for _ in range(limits.SCHEMA_DEPTH):
+        if (values := values + sum(map(len, level))) > limits.SCHEMA_VALUES:
+            raise ValueError(f"The schema holds more than {limits.SCHEMA_VALUES} values")
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    if level:
-        raise ValueError(f"The schema is nested more than {limits.SCHEMA_DEPTH} levels deep")
-    return schema
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
+            return schema
+    raise ValueError(f"The schema is nested more than {limits.SCHEMA_DEPTH} levels deep")
 
 
-JsonSchema = Annotated[dict[str, Any], AfterValidator(_shallow)]
+JsonSchema = Annotated[dict[str, Any], AfterValidator(_within_limits)]
 Prompts = Annotated[
     list[str] | list[list[int]],
     PlainValidator(_prompts, json_schema_input_type=str | list[str] | list[TokenId] | list[list[TokenId]]),
@@ -225,6 +227,8 @@ Parsed = TypeVar("Parsed", bound=Body)
 
 
 def parse_json(schema: type[Parsed], raw: bytes) -> Parsed:
+    if len(raw) > limits.BODY_BRACKETS and raw.count(b"{") + raw.count(b"[") > limits.BODY_BRACKETS:
+        raise InvalidRequest(f"The body holds more than {limits.BODY_BRACKETS} opening brackets.")
     try:
         given = from_json(raw.removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:

@@ -9,14 +9,14 @@ import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
-from functools import cached_property
-from itertools import islice
 
 import tokenizers
 
 SPAN_CHARACTERS = 1024
 REMEMBERED_SPANS = 8192  # about two million tokens, in 20 MB
-SPANS_AT_ONCE = 64
+_USUAL_TOKEN_CHARACTERS = 8  # on average, tokens are shorter than this
+_COUNTED_CHARACTERS = 32768
+_TOKENS_FROM_A_CUT = 64  # more than cutting a word in two adds
 
 # A word ends here for the pre-tokenisers of byte-level BPE, so no token reaches across.
 _WORD_END = re.compile("[0-9A-Za-z\u0430-\u044f\u4e00-\u9fa5](?=[ \n\uff0c\u3002])")
@@ -46,25 +46,25 @@ class Encoder:
         ]
 
     def encode(self, text: str, add_special_tokens: bool, limit: int | None, salt: str | None) -> list[int]:
-        """Give up with `TooManyTokens` once past `limit`. Spans are reused only under an equal `salt`."""
-        if limit is not None and len(text) > limit and len(text) > limit * self._longest_token:
-            raise TooManyTokens(len(text) // self._longest_token)
+        """Raises `TooManyTokens` for a text far past `limit`. Spans are reused only under an equal `salt`."""
         text.encode()  # names a lone surrogate, which the library would call a wrong type
+        if limit is not None and len(text) > limit * _USUAL_TOKEN_CHARACTERS:
+            self._refuse_if_past(limit, text)
         tokens = list(self._before) if add_special_tokens else []
         if len(text) <= SPAN_CHARACTERS or not self._may_cut:
             tokens += self._encode([text])[0]
         else:
-            spans = _spans(text, SPAN_CHARACTERS)
-            while group := list(islice(spans, SPANS_AT_ONCE)):
-                if limit is not None and len(tokens) > limit:
-                    raise TooManyTokens(len(tokens))
-                for encoded in self._recall_or_encode(group, salt):
-                    tokens += encoded
+            for encoded in self._recall_or_encode(list(_spans(text, SPAN_CHARACTERS)), salt):
+                tokens += encoded
         return tokens + self._after if add_special_tokens else tokens
 
-    @cached_property
-    def _longest_token(self) -> int:
-        return max(map(len, self._backend.get_vocab()))
+    def _refuse_if_past(self, limit: int, text: str) -> None:
+        """Count in blindly cut pieces, which bounds time and memory also for a text that is one huge word."""
+        count = 0
+        for start in range(0, len(text), _COUNTED_CHARACTERS):
+            count += len(self._encode([text[start : start + _COUNTED_CHARACTERS]])[0]) - _TOKENS_FROM_A_CUT
+            if count > limit:
+                raise TooManyTokens(count)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         # Unlike `encode`, the batch call lets go of the GIL.

@@ -1,7 +1,9 @@
 """Grammars that hold a reply to JSON or to tool calls while it is decoded, run by llguidance."""
 
 import json
+import threading
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +18,8 @@ from ling.text.tokenizer import Tokenizer
 _ANY_TEXT = "/(?s:.*)/"
 # One spelling of white space, as `json.dumps` has it: a model that may choose can pad for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_STACK_BYTES = 512 * 2**20  # address space, touched only as far as needed
+_stack_size_lock = threading.Lock()  # the size for new threads is one setting for the whole process
 
 
 class GrammarError(ValueError):
@@ -71,6 +75,17 @@ class GrammarCompiler:
         self._vocabulary = LLTokenizer(tokenizer.backend.to_str(), eos_token=tokenizer.stop_token_ids or None)
 
     def compile(self, shape: ReplyShape) -> Grammar:
+        """llguidance recurses along references and properties, and overflowing a usual stack kills the process."""
+        with ThreadPoolExecutor(1, "ling-compile") as thread:
+            with _stack_size_lock:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiled = thread.submit(self._compile, shape)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
+
+    def _compile(self, shape: ReplyShape) -> Grammar:
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._vocabulary, self._lark(shape), log_level=0, limits=limits)
         matcher.compute_bitmask()  # the first mask is the dearest, and shows a grammar that allows nothing

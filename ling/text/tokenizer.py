@@ -31,7 +31,7 @@ class Tokenizer:
         chat_template: str | None = None,
         named_tokens: Mapping[str, str] | None = None,
         stop_token_ids: Iterable[int] = (),
-        sampling_defaults: Mapping[str, float] | None = None,
+        sampling_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self.backend = backend
         self.named_tokens = dict(named_tokens or {})

@@ -5,6 +5,7 @@ vocabulary is a made-up one of Ling's size.
 """
 
 import asyncio
+import gc
 import json
 import multiprocessing
 import random
@@ -67,8 +68,10 @@ class TimedEngine:
 
 
 def serve(folder, connection, submitted, lateness):
-    sys.setswitchinterval(0.0002)  # as `ling serve` does
     with Served(TimedEngine(load_tokenizer(folder, made_up_size=157_184), submitted, lateness)) as served:
+        gc.freeze()  # these three as in `ling serve`
+        gc.set_threshold(20_000)
+        sys.setswitchinterval(1e-4)
         connection.send(served.address)
         connection.recv()
 

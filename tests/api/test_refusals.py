@@ -75,6 +75,7 @@ def nested(depth):
         ("response_format", schema_format({"type": "integer", "minimum": 2, "maximum": 1})),
         ("response_format", schema_format({"type": "array", "uniqueItems": True})),
         ("response_format", schema_format(nested(limits.SCHEMA_DEPTH))),
+        ("response_format", schema_format({"enum": list(range(limits.SCHEMA_VALUES))})),
         ("prompt", [1, "a"]),
         ("prompt", [-1]),
         ("prompt", [2**40]),
@@ -93,6 +94,22 @@ def test_a_bad_field_gets_a_400_that_names_it(served, engine, field, value):
 @pytest.mark.parametrize("body", [b"", b"[]", b"{", b'{"prompt": "\\ud800"}', b'{"prompt": "\xff"}', b"[" * 100_000])
 def test_a_body_that_is_no_json_object_gets_a_400(served, body):
     assert "JSON" in error_of(served.http.post("/v1/completions", content=body), 400)["message"]
+
+
+def test_a_body_of_countless_lists_is_refused_before_it_is_parsed(served):
+    assert "brackets" in error_of(served.post(metadata=[[]] * limits.BODY_BRACKETS), 400)["message"]
+
+
+def test_the_longest_chain_of_references_does_not_overflow_the_stack(served):
+    length = limits.SCHEMA_VALUES // 3 - 2
+    chain = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)} | {str(length): {}}
+    assert served.post(response_format=schema_format({"$ref": "#/$defs/0", "$defs": chain})).status_code == 200
+
+
+def test_a_whole_reply_with_too_many_logprobs_is_refused_and_its_stream_is_not(served, engine, monkeypatch):
+    monkeypatch.setattr(limits, "WHOLE_REPLY_LOGPROBS", 50)
+    assert error_of(served.post(logprobs=True, top_logprobs=20), 400)["param"] == "logprobs"
+    assert events(served.post(logprobs=True, top_logprobs=20, stream=True).text)[-1]["choices"]
 
 
 def test_values_at_the_limits_pass(served):

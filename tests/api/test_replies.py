@@ -169,6 +169,17 @@ def test_a_streamed_call_has_its_index_always_and_its_name_once(served, engine):
 
 
 @both_ways
+def test_a_long_reply_is_joined_in_order(served, engine, stream, monkeypatch):
+    monkeypatch.setattr(generation, "_LOOSE_DELTAS", 2)
+    monkeypatch.setattr(generation, "INLINE_LOGPROBS", 0)
+    city = "".join(map(str, range(40)))
+    engine.reply = city + call_text(city)
+    choice = answer(served, stream, tools=[WEATHER], logprobs=True)
+    assert (choice.message.content, choice.message.tool_calls[0].function.arguments) == (city, f'{{"city": "{city}"}}')
+    assert "".join(entry.token for entry in choice.logprobs.content) == engine.reply + "<|role_end|>"
+
+
+@both_ways
 def test_without_parallel_calls_the_first_ends_the_reply(served, engine, stream):
     engine.reply = call_text("Paris") + call_text("Rome")
     choice = answer(served, stream, tools=[WEATHER], parallel_tool_calls=False)
