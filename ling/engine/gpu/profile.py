@@ -29,7 +29,9 @@ STEPS, LAUNCHES = 8, 9
 def step_microseconds(kernel: Megakernel, decoder: Decoder, rows: int, context: int, **sampling: float) -> float:
     """The median over launches. Each row has its own random tokens and cache."""
     blocks = -(-(context + STEPS) // BLOCK_TOKENS)
-    cache = allocate_kv_cache(decoder.config, decoder.shard, rows * blocks, decoder.rope.device, torch.bfloat16).normal_()
+    cache = allocate_kv_cache(
+        decoder.config, decoder.shard, rows * blocks, decoder.rope.device, torch.bfloat16
+    ).normal_()
     tables = np.arange(rows * blocks, dtype=np.int32).reshape(rows, blocks)
     random, times = np.random.default_rng(0), []
     for _ in range(LAUNCHES):

@@ -1,5 +1,6 @@
 """Queues each batch's kernels and copies on one stream, and hands back a way to wait for the result."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ling.batch import PAD, Batch, Outcome, Scores
+from ling.batch import NULL_BLOCK, PAD, SAMPLING, Admission, Batch, Outcome, Scores
 from ling.engine import budget
 from ling.engine.gpu.binding import device_sampler, kernel_rows, megakernel
 from ling.engine.gpu.layered import PROMPT_TOKENS, LayeredPath
@@ -68,13 +69,12 @@ class GpuRunner:
             self._sampler.sample(logits, 0, compile_only=True)
             for geometry in self._megakernel.variants:
                 self._megakernel.run(geometry.rows, self._cache, compile_only=True)
-        self._launches.describe_nothing()
-        self._sampler.sample(logits, 0)
-        for geometry in self._megakernel.variants:
-            self._megakernel.run(geometry.rows, self._cache)
         log.info("Compiling the prompt kernels and capturing their graphs (%.1f s so far)", time.monotonic() - began)
         self._layered.warm_up()
-        torch.cuda.synchronize()
+        # PyTorch loads each of its own kernels, and pins each size of buffer, on first use.
+        for rows in {1, self._most_rows, *(min(v.rows, self._most_rows) for v in self._megakernel.variants)}:
+            for decoding, top in itertools.product((False, True), (0, 20)):
+                self.launch(_rehearsal(rows, decoding, top, self._config.vocab_size))()
 
     def steps_per_launch(self, rows: int, context: int) -> int:
         read = (self._weight_bytes[rows] + context * self._position_bytes) / self._bytes_per_second
@@ -128,6 +128,26 @@ class GpuRunner:
         """From [steps, rows, vocabulary], the ids and the bits of the `top` largest: int32 [2, rows, steps, top]."""
         values, tokens = logits[..., : self._config.vocab_size].transpose(0, 1).topk(top)
         return torch.stack((tokens.int(), values.view(torch.int32)))
+
+
+def _rehearsal(rows: int, decoding: bool, top: int, vocab_size: int) -> Batch:
+    """A batch that uses every feature, and writes only to the null block."""
+    zeros, one = np.zeros((rows, 1), np.int32), np.ones(1, np.int32)
+    sampling = np.zeros(rows, SAMPLING)
+    sampling[["top_p", "repetition_penalty", "top_logprobs"]] = (1, 1, top)
+    return Batch(
+        decoding=decoding,
+        tokens=zeros,
+        lengths=zeros[:, 0] + 1,
+        positions=zeros[:, 0],
+        block_tables=zeros + NULL_BLOCK,
+        slots=np.arange(rows, dtype=np.int32),
+        budgets=zeros[:, 0] + 1,
+        sampling=sampling,
+        admissions=[Admission(slot, one, one, one, one, one.astype(np.float32)) for slot in range(rows)],
+        masks=np.full((rows, (vocab_size + 31) // 32), -1, np.int32) if top else None,
+        scored=zeros if top and not decoding else None,
+    )
 
 
 def load_runner(

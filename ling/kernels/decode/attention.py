@@ -1,7 +1,7 @@
 """Attention over the paged cache.
 
 An item is one split of one row's context for one KV head, and serves all the query heads that share it. Items are
-dealt round the programs; `merge` then joins each head's splits.
+dealt round the programs, from the last, which has the fewest QKV tiles; `merge` then joins each head's splits.
 
 A span of 64 positions arrives as 4 pages of 8 pieces, each holding K and V of 2 positions. The 8 rows of an ldmatrix
 come from the 8 pieces of a page, which the padding between pieces puts in different banks.
@@ -52,7 +52,13 @@ def _item(me: Thread, index: gl.tensor, pages: Pages, G: gl.constexpr) -> Item:
     few = spans < G.splits
     table = pages.tables + row.index * pages.table_width
     return Item(
-        column, within % KV_HEADS, split, gl.where(few, split, first), gl.where(few, split + 1, end), row.position, table
+        column,
+        within % KV_HEADS,
+        split,
+        gl.where(few, split, first),
+        gl.where(few, split + 1, end),
+        row.position,
+        table,
     )
 
 
@@ -66,14 +72,16 @@ def _page(pages: Pages, item: Item, page: gl.tensor, G: gl.constexpr) -> gl.tens
 @gluon.jit
 def load(me: Thread, cursor: Cursor, pages: Pages, G: gl.constexpr) -> Cursor:
     PIECE_BYTES: gl.constexpr = 8 * G.shape.head_dim
-    for index in range(me.program, rows.attention_items(me, G), G.programs):
+    for index in range(G.programs - 1 - me.program, rows.attention_items(me, G), G.programs):
         item = _item(me, index, pages, G)
         for span in range(item.first_span, item.end_span):
             page = span * 4 + (me.lane >> 3)
             source = _page(pages, item, page, G).to(gl.int64) + (me.lane & 7) * PIECE_BYTES
             for half in range(2):
                 wanted = (me.lane >> 4 == half) & (page * PAGE_TOKENS <= item.position)
-                cursor = ring.fill(me, cursor, source, (me.lane & 15) * PIECE_PITCH, gl.where(wanted, PIECE_BYTES, 0), G)
+                cursor = ring.fill(
+                    me, cursor, source, (me.lane & 15) * PIECE_PITCH, gl.where(wanted, PIECE_BYTES, 0), G
+                )
     return cursor
 
 
@@ -180,7 +188,7 @@ def _score(me: Thread, slots: gl.tuple, last: gl.tensor, G: gl.constexpr) -> Non
     SCALE: gl.constexpr = G.shape.score_scale * LOG2_E
     first = gl.where(token <= last, (even[0] + odd[0]) * SCALE, -float("inf"))
     second = gl.where(token + 2 <= last, (even[1] + odd[1]) * SCALE, -float("inf"))
-    ptx.store_shared2(me.shared + G.shared.scores + me.lane * SUMS_PITCH + me.warp * 8, first, second)
+    ptx.store_shared2(me.shared + G.shared.sums + me.lane * SUMS_PITCH + me.warp * 8, first, second)
 
 
 @gluon.jit
@@ -191,7 +199,7 @@ def _weigh(
     D: gl.constexpr = G.shape.head_dim
     scores = ()
     for page in gl.static_range(4):
-        scores = scores + ptx.load_shared4(me.shared + G.shared.scores + me.lane * SUMS_PITCH + page * 16)
+        scores = scores + ptx.load_shared4(me.shared + G.shared.sums + me.lane * SUMS_PITCH + page * 16)
     scores = [ptx.as_float(word) for word in scores]
     values = ()
     within = ((me.lane >> 3) & 1) * (4 * D) + 2 * D + (me.warp & (D // 16 - 1)) * 32 + (me.lane >> 4) * 16
@@ -204,7 +212,10 @@ def _weigh(
 
     new_top = top
     for page in gl.static_range(4):
-        pairs = gl.maximum(scores[4 * page], scores[4 * page + 1]), gl.maximum(scores[4 * page + 2], scores[4 * page + 3])
+        pairs = (
+            gl.maximum(scores[4 * page], scores[4 * page + 1]),
+            gl.maximum(scores[4 * page + 2], scores[4 * page + 3]),
+        )
         new_top = gl.maximum(new_top, gl.maximum(pairs[0], pairs[1]))
     new_top = gl.maximum(new_top, warp.swap(new_top, 1))
     new_top = gl.maximum(new_top, warp.swap(new_top, 2))
@@ -238,7 +249,7 @@ def _send_split(me: Thread, item: Item, top: gl.tensor, total: gl.tensor, sums: 
 
 @gluon.jit
 def attend(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: gl.tensor, G: gl.constexpr) -> Cursor:
-    for index in range(me.program, rows.attention_items(me, G), G.programs):
+    for index in range(G.programs - 1 - me.program, rows.attention_items(me, G), G.programs):
         item = _item(me, index, pages, G)
         last_page = _page(pages, item, item.position, G)
         fresh = _prepare(me, model, layer, item, G)

@@ -8,6 +8,7 @@ from ling.kernels.decode.arguments import Model
 from ling.kernels.decode.geometry import MATH_WARPS
 from ling.kernels.decode.projections import activation
 from ling.kernels.decode.ring import Cursor
+from ling.kernels.decode.routing import Choice
 from ling.kernels.decode.thread import Thread, even_share, stamp
 
 
@@ -39,54 +40,65 @@ def up(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
     T: gl.constexpr = G.shape.experts_up
     column, pair, live = tiles.output(me, G)
     first, end = _up_share(me, G)
-    for work in range(first, end):
-        chosen = routing.choice(me, work // T.tiles, G)
+    while first < end:
+        index = first // T.tiles
+        stop = gl.minimum(end, (index + 1) * T.tiles)
+        chosen = routing.choice(me, index, G)
         number, used = routing.pair_of(chosen, column)
         used &= live
         finishes = warp.ballot(used) != 0
-        weight = 0.0
-        if finishes:
-            weight = routing.expert_weight(me, column, chosen.expert, G)
-        cursor, pooled = tiles.multiply_whole(me, cursor, T, G)
-        if finishes:
-            cell = me.mail + G.mail.activations + (number * T.tiles + work % T.tiles) * 4 + pair
-            mailbox.send(cell, activation(me, pooled, weight, G), me.tag, used & (pair < 4))
+        weight = routing.weight_parts(me, column, chosen.expert, finishes, G)
+        cells = me.mail + G.mail.activations + (number - index) * (T.tiles * 4) + pair
+        for work in range(first, stop):
+            cursor, pooled = tiles.multiply_whole(me, cursor, T, G)
+            if finishes:
+                result = activation(me, pooled, routing.weight(weight, G), G)
+                mailbox.send(cells + work * 4, result, me.tag, used & (pair < 4))
+        first = stop
     return cursor
 
 
 @gluon.constexpr_function
 def _experts_in_slot(T: gl.constexpr) -> int:
     """Quantised down tiles are small, so several experts' share a slot."""
-    return 1 if T.bits == 16 else max(1, min(16, T.slot_blocks // T.blocks))
+    return 1 if T.bits == 16 else max(1, min(4, T.slot_blocks // T.blocks))
+
+
+@gluon.jit
+def _next_group(me: Thread, first: gl.tensor, experts: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    """The experts from `first` on that share a slot: their choices (of no rows, where there is room to spare), how
+    many they are, and where their pairs end."""
+    leader = routing.choice(me, first, G)
+    choices, count, pairs_end = (leader,), 1, leader.first_pair + ptx.count_bits(leader.rows)
+    for place in gl.static_range(1, _experts_in_slot(G.shape.experts_down)):
+        chosen = routing.choice(me, first + place, G)
+        end = chosen.first_pair + ptx.count_bits(chosen.rows)
+        joins = (first + place < experts) & (end - leader.first_pair <= G.pairs_in_slot)
+        choices = choices + (Choice(chosen.expert, chosen.first_pair, gl.where(joins, chosen.rows, 0)),)
+        count, pairs_end = count + joins.to(gl.int32), gl.where(joins, end, pairs_end)
+    return choices, count, pairs_end
 
 
 @gluon.jit
 def load_down(me: Thread, cursor: Cursor, model: Model, layer: gl.tensor, G: gl.constexpr) -> Cursor:
     T: gl.constexpr = G.shape.experts_down
-    SHARED: gl.constexpr = G.shape.shared_down
-    TOGETHER: gl.constexpr = _experts_in_slot(T)
     experts, _ = routing.totals(me, G)
     for tile in range(residual.first_tile(me, G), T.tiles, G.programs):
-        if SHARED.tiles > 0:
-            cursor = tiles.load(me, cursor, model.shared_down, layer * SHARED.tiles + tile, SHARED, G)
-        for first in range(0, experts, TOGETHER):
-            if TOGETHER == 1:
-                stacked = _stacked_tile(layer, routing.choice(me, first, G).expert, tile, T, G)
+        first = 0
+        while first < experts:
+            choices, count, _pairs_end = _next_group(me, first, experts, G)
+            if len(choices) == 1:
+                stacked = _stacked_tile(layer, choices[0].expert, tile, T, G)
                 cursor = tiles.load(me, cursor, model.experts_down, stacked, T, G)
             else:
-                place = me.lane >> 1
-                exists = (place < TOGETHER) & (first + place < experts)
-                expert = routing.choice(me, gl.where(exists, first + place, 0), G).expert
+                place = gl.minimum(me.lane >> 1, count - 1)
+                stacked = _stacked_tile(layer, routing.choice(me, first + place, G).expert, tile, T, G)
+                blocks = gl.where(me.lane < 2 * count, T.blocks, 0)
                 source, offset, size = tiles.piece(
-                    model.experts_down,
-                    _stacked_tile(layer, expert, tile, T, G),
-                    0,
-                    gl.where(exists, T.blocks, 0),
-                    place * T.blocks,
-                    me.lane & 1,
-                    T,
+                    model.experts_down, stacked, 0, blocks, place * T.blocks, me.lane & 1, T
                 )
                 cursor = ring.fill(me, cursor, source, offset, size, G)
+            first += count
     return cursor
 
 
@@ -106,48 +118,43 @@ def _stage_pairs(me: Thread, first: gl.tensor, pairs: gl.tensor, G: gl.constexpr
 
 
 @gluon.jit
-def _multiply_down(me: Thread, cursor: Cursor, sums: gl.tuple, G: gl.constexpr) -> gl.tuple:
-    """Adds one tile of every chosen expert.
-
-    A row that did not choose an expert multiplies it by zeros, so each row's sum runs over its own experts in rising
-    order, whatever its neighbours chose.
-    """
+def _multiply_group(
+    me: Thread, cursor: Cursor, sums: gl.tuple, choices: gl.tuple, count: gl.tensor, G: gl.constexpr
+) -> gl.tuple:
+    """A row that did not choose an expert multiplies it by zeros, so each row's sum runs over its own experts in
+    rising order, whatever its neighbours chose."""
     T: gl.constexpr = G.shape.experts_down
-    TOGETHER: gl.constexpr = _experts_in_slot(T)
     SLOT_LINES: gl.constexpr = T.slot_blocks // MATH_WARPS
-    experts, pairs = routing.totals(me, G)
-    staged = 0
-    for index in range(experts):
-        chosen = routing.choice(me, index, G)
-        while staged < chosen.first_pair + ptx.count_bits(chosen.rows):
-            _stage_pairs(me, staged, pairs, G)
-            stamp(me, 12, G)
-            staged += G.pairs_at_once
-        place = index % TOGETHER
-        for j in gl.static_range(T.lines):
-            if j % SLOT_LINES == 0 and (TOGETHER == 1 or place == 0):
-                ring.take(me, cursor, G)
-            lines = ()
-            for group in gl.static_range(len(sums)):
-                number, used = routing.pair_of(chosen, tiles.input_column(me, group, G))
-                lines = lines + (gl.where(used, _pair_line(me, number, j, G), me.shared + G.shared.zeros),)
-            if T.blocks % MATH_WARPS == 0 or j * MATH_WARPS + me.warp < T.blocks:
-                block = place * T.blocks + j % SLOT_LINES * MATH_WARPS + me.warp
-                sums = tiles.multiply_block(me, sums, ring.address(me, cursor, G), block, lines, T.bits)
-            if j % SLOT_LINES == SLOT_LINES - 1 or j == T.lines - 1:
-                if (place == TOGETHER - 1) | (index == experts - 1):
-                    cursor = ring.release(me, cursor, G)
+    for first in gl.static_range(0, T.lines, SLOT_LINES):
+        slot = ring.take(me, cursor, G)
+        for place in gl.static_range(len(choices)):
+            for j in gl.static_range(first, min(first + SLOT_LINES, T.lines)):
+                if T.blocks % MATH_WARPS == 0 or j * MATH_WARPS + me.warp < T.blocks:
+                    inputs = ()
+                    for group in gl.static_range(len(sums)):
+                        number, used = routing.pair_of(choices[place], tiles.input_column(me, group, G))
+                        line = gl.where(used, _pair_line(me, number, j, G), me.shared + G.shared.zeros)
+                        inputs = inputs + (tiles.staged_input(me, line),)
+                    # A spare place holds stale bytes, perhaps NaN, so the first place is read instead.
+                    block = gl.where(place < count, place * T.blocks, 0) + (j - first) * MATH_WARPS + me.warp
+                    sums = tiles.multiply_block(me, sums, slot, block, inputs, T.bits)
+        cursor = ring.release(me, cursor, G)
     return cursor, sums
 
 
 @gluon.jit
 def down(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
-    """The shared expert comes first: its activations are ready while the others' are on their way."""
+    experts, pairs = routing.totals(me, G)
     for tile in range(residual.first_tile(me, G), G.shape.experts_down.tiles, G.programs):
-        sums = tiles.zero_sums(G)
-        if G.shape.shared_down.tiles > 0:
-            cursor, sums = residual.multiply_from(me, cursor, sums, G.mail.dense, G.shape.shared_down, G)
-        stamp(me, 11, G)
-        cursor, sums = _multiply_down(me, cursor, sums, G)
-        cursor = residual.add(me, cursor, sums, tile, G.mail.hidden, me.tag + 1, G)
+        sums, first, staged = tiles.zero_sums(G), 0, 0
+        while first < experts:
+            choices, count, pairs_end = _next_group(me, first, experts, G)
+            while staged < pairs_end:
+                _stage_pairs(me, staged, pairs, G)
+                if staged == 0:
+                    stamp(me, 12, G)
+                staged += G.pairs_at_once
+            cursor, sums = _multiply_group(me, cursor, sums, choices, count, G)
+            first += count
+        cursor = residual.add(me, cursor, sums, tile, G.shape.shared_down.tiles > 0, True, G)
     return cursor

@@ -6,7 +6,7 @@ from itertools import accumulate
 from triton import cdiv, next_power_of_2
 from triton.experimental.gluon import language as gl
 
-MATH_WARPS = gl.constexpr(8)  # a ninth warp loads for them
+MATH_WARPS = gl.constexpr(8)  # the loader warps come next
 LAUNCH_WARPS = 16  # Triton launches powers of two; the spare warps leave at once
 TILE_ROWS = gl.constexpr(16)  # a tile is 16 rows of a matrix: the A operand of one MMA
 BLOCK_COLUMNS = gl.constexpr(64)  # a block is 64 columns of a tile; warp w multiplies blocks w, w + 8, ...
@@ -22,6 +22,7 @@ MOST_SPLITS = gl.constexpr(32)
 TAGS_PER_STEP = gl.constexpr(1024)  # one for each layer, then one for each round of sampling
 FIRST_SAMPLING_TAG = gl.constexpr(256)
 RECORD_CELLS = gl.constexpr(5)  # what a program tells the others in one round of sampling
+CHUNK = gl.constexpr(256)  # logits that a sampling warp takes at once
 STAMPS = gl.constexpr(16)  # moments in a layer that a profile records
 FEWEST_SLOTS = 2  # attention holds two at once
 
@@ -102,6 +103,8 @@ class Vocabulary:
 
     @staticmethod
     def of(size: int, tokens: int, programs: int) -> "Vocabulary":
+        if size < CHUNK.value:
+            raise ValueError(f"The GPU kernels need a vocabulary of at least {CHUNK.value} tokens.")
         return Vocabulary(size, tokens, cdiv(size, TILE_ROWS.value), programs)
 
 
@@ -116,10 +119,9 @@ class SharedLayout:
     choosers: int  # [experts] bit masks of the rows that chose each
     plans: int  # two lists of chosen experts, for alternate layers
     zeros: int  # the line of a row that did not choose an expert
-    residual: int  # [owned tiles, rows, 16] float32
-    sums: int  # [2, warps, rows] partial sums of a tile
+    residual: int  # [owned tiles, rows, 16] float32, each pair followed by the shared expert's sums for it
+    sums: int  # [2, warps, rows] partial sums of a tile; in attention, [lanes] scores
     queries: int
-    scores: int
     lines: int  # [warps, lines] staged input; private to each warp
     ring: int
 
@@ -155,9 +157,12 @@ class Geometry:
     splits: int  # most that one row's context is cut into
     pairs_at_once: int  # (row, expert) activations staged in one go
     pair_lines: int  # staged ones that are kept
+    pairs_in_slot: int  # most that the experts in one slot may have between them
     warp_lines: int
     plan_bytes: int
     slots: int
+    loaders: int  # warps; each issues its share of a slot's pieces
+    knobs: int
     slots_in_flight: int  # deeper queues add no bandwidth, and slow the hand-overs down
     shared: SharedLayout
     shared_bytes: int
@@ -188,14 +193,16 @@ def _mail_layout(shape: Shape, rows: int, programs: int) -> MailLayout:
 
 
 def plan_geometry(
-    shape: Shape, vocabulary: Vocabulary, rows: int, capability: int, shared_limit: int, profile: bool = False
+    shape: Shape, vocabulary: Vocabulary, rows: int, capability: int, shared_limit: int, profile: bool = False, at_once: int = 16
 ) -> Geometry | None:
     """The variant for up to `rows` rows, or None if the card has too little shared memory for so many."""
     programs, warps = vocabulary.programs, MATH_WARPS.value
-    pairs_at_once = max(1, min(16 // max(1, shape.experts_down.lines), rows * shape.experts_per_token))
-    pair_lines = next_power_of_2(rows + pairs_at_once - 1)
-    warp_lines = max(rows * max(shape.qkv.lines, WINDOW_BLOCKS.value // warps), pair_lines * shape.experts_down.lines)
-    plan_bytes = 8 + 8 * min(shape.experts, rows * shape.experts_per_token)
+    pairs, lines_per_pair = rows * shape.experts_per_token, max(1, shape.experts_down.lines)
+    row_lines = rows * max(shape.qkv.lines, WINDOW_BLOCKS.value // warps)
+    pairs_at_once = max(1, min(at_once // lines_per_pair, pairs))
+    pair_lines = next_power_of_2(max(rows + pairs_at_once - 1, row_lines // lines_per_pair // 2 + 1))
+    warp_lines = max(row_lines, pair_lines * lines_per_pair)
+    plan_bytes = 8 + 8 * min(shape.experts, pairs)
     sizes = [
         16 * 16,
         16 + 16 * rows,
@@ -204,10 +211,9 @@ def plan_geometry(
         shape.experts * 4,
         2 * plan_bytes,
         LINE_PITCH.value,
-        cdiv(shape.output.tiles, programs) * rows * TILE_ROWS.value * 4,
-        2 * warps * rows * SUMS_PITCH.value,
+        cdiv(shape.output.tiles, programs) * rows * TILE_ROWS.value * 8,
+        max(2 * warps * rows, 32) * SUMS_PITCH.value,
         shape.heads // shape.kv_heads * (2 * shape.head_dim + 16),
-        32 * SUMS_PITCH.value,
         warps * warp_lines * LINE_PITCH.value,
     ]
     *offsets, end = _offsets(sizes, 16)
@@ -225,9 +231,12 @@ def plan_geometry(
         splits=max(1, min(MOST_SPLITS.value, programs // shape.kv_heads)),
         pairs_at_once=pairs_at_once,
         pair_lines=pair_lines,
+        pairs_in_slot=pairs if pairs <= pair_lines else pair_lines - pairs_at_once + 1,
         warp_lines=warp_lines,
         plan_bytes=plan_bytes,
         slots=slots,
+        loaders=4,
+        knobs=0,
         slots_in_flight=3,
         shared=shared,
         shared_bytes=shared.ring + slots * SLOT_BYTES.value,

@@ -76,10 +76,6 @@ class Launches:
         self.next_tag += steps * TAGS_PER_STEP.value
         self._results, self._shape = slice(results, first_table), (len(rows), steps)
 
-    def describe_nothing(self) -> None:
-        """A launch of no rows, which loads a kernel without touching any state."""
-        self.describe(np.zeros(0, ROW), 1)
-
     def fetch(self) -> tuple[NDArray[np.void], NDArray[np.int32]]:
         """RESULT [rows, steps], and `expert_reads` [1].
 
@@ -159,4 +155,6 @@ class Megakernel:
         mail, constants = self.mail[geometry.rows], self._constants[geometry.rows]
         arguments = (self.launches.words, self.model, cache, cache.stride(0), self.sampler.arguments, self.logits, mail)
         grid = (geometry.programs,)
-        return decode_steps.run(*arguments, constants, grid=grid, warmup=compile_only, num_warps=LAUNCH_WARPS, **_OPTIONS)
+        return decode_steps.run(
+            *arguments, constants, grid=grid, warmup=compile_only, num_warps=LAUNCH_WARPS, **_OPTIONS
+        )

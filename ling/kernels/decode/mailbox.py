@@ -62,6 +62,6 @@ def receive(cells: gl.tuple, wanted: gl.tuple, tag: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def reread(cell: gl.tensor) -> gl.tensor:
+def reread(cell: gl.tensor, mask: gl.tensor) -> gl.tensor:
     """The word of a cell that this program has received already."""
-    return ptx.ordered("ld.relaxed.gpu.global.b32 $0, [$1];", "=r,l", (cell.to(gl.int64),))
+    return ptx.ordered("mov.b32 $0, 0; @$2 ld.relaxed.gpu.global.b32 $0, [$1];", "=&r,l,b", (cell.to(gl.int64), mask))

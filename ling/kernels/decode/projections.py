@@ -3,9 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ling.kernels.decode import mailbox, ptx, residual, rows, staging, tiles, warp
+from ling.kernels.decode import mailbox, ptx, residual, ring, rows, staging, tiles, warp
 from ling.kernels.decode.arguments import Model, Packed
-from ling.kernels.decode.geometry import TILE_ROWS
+from ling.kernels.decode.geometry import MATH_WARPS, TILE_ROWS, WINDOW_BLOCKS
 from ling.kernels.decode.ring import Cursor
 from ling.kernels.decode.thread import Thread, even_share, stamp
 
@@ -46,12 +46,39 @@ def qkv(me: Thread, cursor: Cursor, model: Model, layer: gl.tensor, G: gl.conste
 
 @gluon.jit
 def into_residual(
-    me: Thread, cursor: Cursor, SOURCE: gl.constexpr, BOX: gl.constexpr, tag: gl.tensor, T: gl.constexpr, G: gl.constexpr
+    me: Thread, cursor: Cursor, BOX: gl.constexpr, LAST: gl.constexpr, T: gl.constexpr, G: gl.constexpr
 ) -> Cursor:
-    """Attention's output projection, or a dense MLP's down projection."""
+    """Attention's output projection, or a dense MLP's down projection. The rows in BOX are staged a window at a time."""
+    LINES: gl.constexpr = min(T.lines, WINDOW_BLOCKS // MATH_WARPS)
     for tile in range(residual.first_tile(me, G), T.tiles, G.programs):
-        cursor, sums = residual.multiply_from(me, cursor, tiles.zero_sums(G), SOURCE, T, G)
-        cursor = residual.add(me, cursor, sums, tile, BOX, tag, G)
+        sums = tiles.zero_sums(G)
+        for first in range(0, T.blocks, WINDOW_BLOCKS):
+            blocks = gl.minimum(T.blocks - first, WINDOW_BLOCKS)
+            staging.stage(me, me.mail + BOX + first * 32, blocks, T.blocks, LINES, G)
+            cursor, sums = tiles.multiply(me, cursor, sums, blocks, T, G)
+        cursor = residual.add(me, cursor, sums, tile, False, LAST, G)
+    return cursor
+
+
+@gluon.jit
+def shared_down(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
+    """Done while the routed experts' weights are on their way. The lines hold their input, so this skips staging."""
+    T: gl.constexpr = G.shape.shared_down
+    for tile in range(residual.first_tile(me, G), T.tiles, G.programs):
+        sums = tiles.zero_sums(G)
+        for first in range(0, T.blocks, T.slot_blocks):
+            slot = ring.take(me, cursor, G)
+            for block in range(first + me.warp, gl.minimum(first + T.slot_blocks, T.blocks), MATH_WARPS):
+                cells, wanted = (), ()
+                for i in gl.static_range(8 * len(sums)):
+                    column = i // 8 * 8 + (me.lane >> 2)
+                    pairs = me.mail + G.mail.dense + (column * T.blocks + block) * 32 + (me.lane & 3)
+                    cells, wanted = cells + (pairs + i % 8 * 4,), wanted + (column < me.live,)
+                words = mailbox.receive(cells, wanted, me.tag)
+                inputs = (words[:8], words[8:]) if len(sums) == 2 else (words,)
+                sums = tiles.multiply_block(me, sums, slot, block - first, inputs, T.bits)
+            cursor = ring.release(me, cursor, G)
+        cursor = residual.hold(me, cursor, sums, tile, G)
     return cursor
 
 

@@ -28,6 +28,12 @@ def _four(TEXT: gl.constexpr, address: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def opaque(word: gl.tensor) -> gl.tensor:
+    """The word itself, but what is computed from it cannot be moved to before this point."""
+    return ordered("mov.b32 $0, $1;", "=r,r", (word,))
+
+
+@gluon.jit
 def as_float(word: gl.tensor) -> gl.tensor:
     return word.to(gl.float32, bitcast=True)
 
@@ -153,6 +159,11 @@ def or_shared(address: gl.tensor, bits: gl.tensor, mask: gl.tensor) -> None:
 def load(pointer: gl.tensor, mask: gl.tensor = True) -> gl.tensor:
     """A word that this program may have written, or 0 where masked. (`gl.load` serves for constants.)"""
     return ordered("mov.b32 $0, 0; @$2 ld.global.b32 $0, [$1];", "=&r,l,b", (pointer.to(gl.int64), mask))
+
+
+@gluon.jit
+def prefetch(pointer: gl.tensor, mask: gl.tensor) -> None:
+    ordered("@$2 prefetch.global.L2 [$1];", "=r,l,b", (pointer.to(gl.int64), mask))
 
 
 @gluon.jit

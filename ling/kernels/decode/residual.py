@@ -3,8 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ling.kernels.decode import mailbox, ptx, ring, rows, staging, tiles
-from ling.kernels.decode.geometry import MATH_WARPS, WINDOW_BLOCKS
+from ling.kernels.decode import mailbox, ptx, rows, tiles
 from ling.kernels.decode.ring import Cursor
 from ling.kernels.decode.thread import Thread
 
@@ -19,7 +18,7 @@ def first_tile(me: Thread, G: gl.constexpr) -> gl.tensor:
 def _address(me: Thread, tile: gl.tensor, G: gl.constexpr) -> gl.tensor:
     column, pair, _ = tiles.output(me, G)
     owned = 0 if G.shape.output.tiles <= G.programs else tile // G.programs
-    return me.shared + G.shared.residual + ((owned * G.rows + column) * 8 + pair) * 8
+    return me.shared + G.shared.residual + ((owned * G.rows + column) * 8 + pair) * 16
 
 
 @gluon.jit
@@ -43,27 +42,29 @@ def embed(me: Thread, embedding: gl.tensor, G: gl.constexpr) -> None:
 
 
 @gluon.jit
-def multiply_from(
-    me: Thread, cursor: Cursor, sums: gl.tuple, BOX: gl.constexpr, T: gl.constexpr, G: gl.constexpr
-) -> gl.tuple:
-    """Adds the next tile times the rows in a mailbox, which are staged a window at a time."""
-    for first in range(0, T.blocks, WINDOW_BLOCKS):
-        blocks = gl.minimum(T.blocks - first, WINDOW_BLOCKS)
-        staging.stage(me, me.mail + BOX + first * 32, blocks, T.blocks, min(T.lines, WINDOW_BLOCKS // MATH_WARPS), G)
-        cursor, sums = tiles.multiply(me, cursor, sums, blocks, T, G)
-    return cursor, sums
+def hold(me: Thread, cursor: Cursor, sums: gl.tuple, tile: gl.tensor, G: gl.constexpr) -> Cursor:
+    """Keeps the first part of a branch for `add`."""
+    cursor, pooled = tiles.pool(me, cursor, sums, G)
+    if tiles.finishes(me):
+        low, high = tiles.total(me, pooled, G)
+        ptx.store_shared2(_address(me, tile, G) + 8, low, high, tiles.output(me, G)[2])
+    return cursor
 
 
 @gluon.jit
 def add(
-    me: Thread, cursor: ring.Cursor, sums: gl.tuple, tile: gl.tensor, BOX: gl.constexpr, tag: gl.tensor, G: gl.constexpr
+    me: Thread, cursor: Cursor, sums: gl.tuple, tile: gl.tensor, HELD: gl.constexpr, LAST: gl.constexpr, G: gl.constexpr
 ) -> Cursor:
-    """Ends a branch: adds its sums to an owned tile, and sends the result."""
+    """Ends a branch, the LAST of its layer or not: adds its sums to an owned tile, and sends the result."""
     cursor, pooled = tiles.pool(me, cursor, sums, G)
     if tiles.finishes(me):
-        old_low, old_high = ptx.load_shared2(_address(me, tile, G))
+        kept = [ptx.as_float(word) for word in ptx.load_shared4(_address(me, tile, G))]
         low, high = tiles.total(me, pooled, G)
-        low = gl.fma(low, G.shape.branch_scale, ptx.as_float(old_low))
-        high = gl.fma(high, G.shape.branch_scale, ptx.as_float(old_high))
-        _keep_and_send(me, tile, low, high, BOX, tag, G)
+        if HELD:
+            low, high = low + kept[2], high + kept[3]
+        low, high = gl.fma(low, G.shape.branch_scale, kept[0]), gl.fma(high, G.shape.branch_scale, kept[1])
+        if LAST:
+            _keep_and_send(me, tile, low, high, G.mail.hidden, me.tag + 1, G)
+        else:
+            _keep_and_send(me, tile, low, high, G.mail.middle, me.tag, G)
     return cursor

@@ -1,6 +1,6 @@
-"""The ring of shared-memory slots through which the loader warp streams weights and cache to the math warps.
+"""The ring of shared-memory slots through which the loader warps stream weights and cache to the math warps.
 
-Both sides walk the same schedule. The loader runs ahead, across phases and layers, so most weights are waiting when
+Both sides walk the same schedule. The loaders run ahead, across phases and layers, so most weights are waiting when
 their input arrives. Every math warp takes and releases every slot.
 """
 
@@ -51,7 +51,7 @@ def initialize(me: Thread, G: gl.constexpr) -> None:
     """By one warp, before a barrier."""
     INIT: gl.constexpr = "@$3 mbarrier.init.shared.b64 [$1], $2;"
     mine = me.lane < G.slots
-    ptx.ordered(INIT, "=r,r,r,b", (_barrier(me, me.lane, FULL, G), 1 if G.bulk_copy else 32, mine))
+    ptx.ordered(INIT, "=r,r,r,b", (_barrier(me, me.lane, FULL, G), G.loaders * (1 if G.bulk_copy else 32), mine))
     ptx.ordered(INIT, "=r,r,r,b", (_barrier(me, me.lane, EMPTY, G), MATH_WARPS, mine))
     order_before_copies(G)
 
@@ -105,6 +105,7 @@ def release(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
 @gluon.jit
 def fill(me: Thread, cursor: Cursor, source: gl.tensor, offset: gl.tensor, size: gl.tensor, G: gl.constexpr) -> Cursor:
     """Starts loading the next slot. Each lane names one piece: `size` bytes (or none) from `source` to `offset`."""
+    size = gl.where((me.lane - me.warp) & (G.loaders - 1) == 0, size, 0)  # a warp issues one piece at a time
     total = warp.sum_int(size)
     _wait(_barrier(me, cursor.slot, EMPTY, G), cursor.lap ^ 1, G)
     if G.slots_in_flight < G.slots:
@@ -114,7 +115,7 @@ def fill(me: Thread, cursor: Cursor, source: gl.tensor, offset: gl.tensor, size:
     full = _barrier(me, cursor.slot, FULL, G)
     target = address(me, cursor, G) + offset
     if G.bulk_copy:
-        _copy_in_bulk(me, target, source, size, total, full)
+        _copy_in_bulk(me, target, source, size, total, full, G)
     else:
         _copy_by_lanes(me, target, source, size, full)
     return advance(cursor, G)
@@ -122,7 +123,7 @@ def fill(me: Thread, cursor: Cursor, source: gl.tensor, offset: gl.tensor, size:
 
 @gluon.jit
 def _copy_in_bulk(
-    me: Thread, target: gl.tensor, source: gl.tensor, size: gl.tensor, total: gl.tensor, full: gl.tensor
+    me: Thread, target: gl.tensor, source: gl.tensor, size: gl.tensor, total: gl.tensor, full: gl.tensor, G: gl.constexpr
 ) -> None:
     ptx.ordered(
         "{ .reg .b64 state; @$3 mbarrier.arrive.expect_tx.shared.b64 state, [$1], $2; }",
@@ -131,6 +132,7 @@ def _copy_in_bulk(
     )
     # Evict-first keeps the stream from pushing mailboxes and norm weights out of L2.
     ptx.ordered(
+        "@$5 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];" if G.knobs & 1 else
         "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
         " @$5 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [$1], [$2], $3, [$4], policy; }",

@@ -75,10 +75,16 @@ def _share(value: gl.tensor, largest: gl.tensor, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def expert_weight(me: Thread, column: gl.tensor, expert: gl.tensor, G: gl.constexpr) -> gl.tensor:
+def weight_parts(me: Thread, column: gl.tensor, expert: gl.tensor, wanted: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    """Starts fetching what `weight` needs, which takes a microsecond while weights are streaming."""
     largest, factor = ptx.load_shared2(me.shared + G.shared.gates + column * 8)
-    value = ptx.as_float(mailbox.reread(_score_cell(me, column, expert, G)))
-    return _share(value, ptx.as_float(largest), G) * ptx.as_float(factor)
+    return mailbox.reread(_score_cell(me, column, expert, G), wanted), largest, factor
+
+
+@gluon.jit
+def weight(parts: gl.tuple, G: gl.constexpr) -> gl.tensor:
+    value, largest, factor = [ptx.as_float(ptx.opaque(word)) for word in parts]
+    return _share(value, largest, G) * factor
 
 
 @gluon.jit
@@ -207,4 +213,4 @@ def choose(me: Thread, model: Model, layer: gl.tensor, G: gl.constexpr) -> None:
         math_barrier()
     if me.warp == 0:
         _write_plan(me, G)
-    loader_barrier()
+    loader_barrier(G)

@@ -12,14 +12,14 @@ from triton.experimental.gluon import language as gl
 
 from ling.kernels.decode import mailbox, ptx, warp
 from ling.kernels.decode.arguments import RESULT_WORDS, Sampler, header, row_float, row_int
-from ling.kernels.decode.geometry import FIRST_SAMPLING_TAG, RECORD_CELLS, TAGS_PER_STEP, TILE_ROWS
+from ling.kernels.decode.geometry import CHUNK, FIRST_SAMPLING_TAG, RECORD_CELLS, TAGS_PER_STEP, TILE_ROWS
 from ling.kernels.decode.projections import LOG2_E
 from ling.kernels.decode.thread import even_share, lane_and_warp
 from ling.kernels.decode.warp import HIGHEST, LOWEST
 
 LN_2 = gl.constexpr(0.6931471805599453)
 INFINITY = gl.constexpr(float("inf"))
-AT_ONCE = gl.constexpr(8)  # logits that a lane loads before it uses any
+AT_ONCE = gl.constexpr(CHUNK.value // 32)
 MOST_HALVINGS = gl.constexpr(30)
 NEGLIGIBLE = gl.constexpr(-32.0)  # tokens this far below the best add nothing to a float32 sum of probabilities
 WARPS_ALONE = gl.constexpr(16)
@@ -104,6 +104,50 @@ def _gumbel(token: gl.tensor, first_key: gl.tensor, second_key: gl.tensor) -> gl
 
 
 @gluon.jit
+def _chunk_start(part: Part, start: gl.tensor, V: gl.constexpr) -> gl.tensor:
+    """This lane's first token in the chunk at `start`, which is pulled back so that none lies past the vocabulary."""
+    return ptx.opaque(gl.minimum(start, V.size - CHUNK) + part.lane)
+
+
+@gluon.jit
+def _load_chunk(part: Part, arrays: gl.tuple, start: gl.tensor, V: gl.constexpr) -> gl.tuple:
+    """AT_ONCE words of each array. Loops ask for the next chunk before they use this one, or loads would queue singly."""
+    token = _chunk_start(part, start, V)
+    chunk = ()
+    for array in gl.static_range(len(arrays)):
+        words = ()
+        for i in gl.static_range(AT_ONCE):
+            words = words + (ptx.load(arrays[array] + token + i * 32),)
+        chunk = chunk + (words,)
+    return chunk
+
+
+@gluon.jit
+def _penalized(
+    logits: gl.tuple, marks: gl.tuple, bias: gl.tuple, launch: gl.tensor, row: gl.tensor, position: gl.tensor
+) -> gl.tuple:
+    repetition = row_float(launch, row, "repetition_penalty")
+    presence, frequency = row_float(launch, row, "presence_penalty"), row_float(launch, row, "frequency_penalty")
+    banned = gl.where(position < row_int(launch, row, "earliest_stop"), 2, 0)
+    result = ()
+    for i in gl.static_range(AT_ONCE):
+        z = logits[i] + ptx.as_float(bias[i])
+        z *= gl.where(marks[i] & ~2 != 0, gl.where(z > 0, ptx.reciprocal(repetition), repetition), 1.0)
+        z -= gl.where(marks[i] > 3, gl.fma((marks[i] >> 2).to(gl.float32), frequency, presence), 0.0)
+        result = result + (gl.where(marks[i] & banned != 0, -INFINITY, gl.minimum(z, 3e38)),)
+    return result
+
+
+@gluon.jit
+def _masked(logits: gl.tuple, mask: gl.tensor, token: gl.tensor) -> gl.tuple:
+    result = ()
+    for i in gl.static_range(AT_ONCE):
+        allowed = (ptx.load(mask + (token >> 5) + i) >> (token & 31)) & 1 != 0
+        result = result + (gl.where(allowed, logits[i], -INFINITY),)
+    return result
+
+
+@gluon.jit
 def _adjust(
     part: Part,
     launch: gl.tensor,
@@ -116,49 +160,48 @@ def _adjust(
     """Applies bias, penalties and masks. Gives the raw logits' log-sum-exp, and the best adjusted logit."""
     position = row_int(launch, row, "position") + step + 1
     state = row_int(launch, row, "slot").to(gl.int64) * V.size
-    repetition = row_float(launch, row, "repetition_penalty")
-    presence, frequency = row_float(launch, row, "presence_penalty"), row_float(launch, row, "frequency_penalty")
-    banned_marks = gl.where(position < row_int(launch, row, "earliest_stop"), 2, 0)
+    arrays = (logits, sampler.marks + state, sampler.bias + state)
+    for start in range(part.first, part.end, 32 * 32):
+        token = start + part.lane * 32
+        ptx.prefetch(arrays[1] + token, token < part.end)
+        ptx.prefetch(arrays[2] + token, token < part.end)
     masked = (header(launch, "masked") != 0) & (step == 0)
     random = row_float(launch, row, "temperature") > 0
-    first_key = _mix(row_int(launch, row, "seed_low").to(gl.uint32) + _mix(position.to(gl.uint32)))
-    second_key = _mix(row_int(launch, row, "seed_high").to(gl.uint32) ^ _mix(first_key + 0x9E3779B9))
-    inverse_repetition = gl.div_rn(1.0, repetition)
 
     top, total, best = -3e38, 0.0, _nothing()
-    for start in range(part.first, part.end, 32 * AT_ONCE):
-        loaded = ()
+    coming = _load_chunk(part, arrays, part.first, V)
+    for start in range(part.first, part.end, CHUNK):
+        words, marks, bias = coming
+        if start + CHUNK < part.end:
+            coming = _load_chunk(part, arrays, start + CHUNK, V)
+        token = _chunk_start(part, start, V)
+        z, new_top, touched = (), top, 0
         for i in gl.static_range(AT_ONCE):
-            token = start + i * 32 + part.lane
-            inside = token < part.end
-            raw = gl.where(inside, ptx.as_float(ptx.load(logits + token, inside)), -INFINITY)
-            marks, bias = ptx.load(sampler.marks + state + token, inside), ptx.load(sampler.bias + state + token, inside)
-            mask = ptx.load(sampler.masks + row * ((V.size + 31) // 32) + (token >> 5), inside & masked)
-            loaded = loaded + ((token, raw, marks, ptx.as_float(bias), mask),)
-        new_top = top
-        for i in gl.static_range(AT_ONCE):
-            new_top = gl.maximum(new_top, loaded[i][1])
+            inside = (token + i * 32 >= start) & (token + i * 32 < part.end)
+            z = z + (gl.where(inside, ptx.as_float(words[i]), -INFINITY),)
+            new_top, touched = gl.maximum(new_top, z[i]), touched | marks[i] | bias[i]
         top, total = new_top, total * ptx.exp2((top - new_top) * LOG2_E)
-        adjusted = ()
         for i in gl.static_range(AT_ONCE):
-            token, raw, marks, bias, mask = loaded[i]
-            total += ptx.exp2((raw - top) * LOG2_E)
-            z = raw + bias
-            z *= gl.where(marks & ~2 != 0, gl.where(z > 0, inverse_repetition, repetition), 1.0)
-            z -= gl.where(marks > 3, gl.fma((marks >> 2).to(gl.float32), frequency, presence), 0.0)
-            banned = (token >= V.tokens) | (marks & banned_marks != 0) | (masked & ((mask >> (token & 31)) & 1 == 0))
-            z = gl.where(banned, -INFINITY, gl.minimum(z, 3e38))
-            best = _better(best, warp.sort_key(z), token, 0, token < gl.minimum(part.end, V.tokens))
-            adjusted = adjusted + (z,)
+            total += ptx.exp2((z[i] - top) * LOG2_E)
+        if warp.ballot(touched != 0) != 0:
+            z = _penalized(z, marks, bias, launch, row, position)
+        if masked:
+            z = _masked(z, sampler.masks + row * ((V.size + 31) // 32), token)
+        for i in gl.static_range(AT_ONCE):
+            best = _better(best, warp.sort_key(z[i]), token + i * 32, 0, token + i * 32 < V.tokens)
         if random:
+            first_key = _mix(row_int(launch, row, "seed_low").to(gl.uint32) + _mix(position.to(gl.uint32)))
+            second_key = _mix(row_int(launch, row, "seed_high").to(gl.uint32) ^ _mix(first_key + 0x9E3779B9))
             for i in gl.static_range(AT_ONCE):
-                token = loaded[i][0]
-                ptx.store(part.scratch + token, adjusted[i], token < part.end)
-                noise = _gumbel(token, first_key, second_key)
-                ptx.store(part.scratch + V.tiles * TILE_ROWS + token, noise, token < part.end)
+                inside = (token + i * 32 >= start) & (token + i * 32 < part.end)
+                ptx.store(part.scratch + token + i * 32, z[i], inside)
+                noise = _gumbel(token + i * 32, first_key, second_key)
+                ptx.store(part.scratch + V.tiles * TILE_ROWS + token + i * 32, noise, inside)
 
     part_top = warp.max_float(top)
-    tops, totals, best = _exchange(part, 0, part_top, warp.sum_float(total * ptx.exp2((top - part_top) * LOG2_E)), best, V)
+    tops, totals, best = _exchange(
+        part, 0, part_top, warp.sum_float(total * ptx.exp2((top - part_top) * LOG2_E)), best, V
+    )
     present = ()
     for i in gl.static_range(len(tops)):
         present = present + (gl.where(i * 32 + part.lane < V.programs, ptx.as_float(tops[i]), -INFINITY),)
@@ -171,24 +214,29 @@ def _adjust(
 
 @gluon.jit
 def _survey(
-    part: Part, turn: gl.tensor, top: gl.tensor, coldness: gl.tensor, pivot: gl.tensor, floor: gl.tensor, V: gl.constexpr
+    part: Part,
+    turn: gl.tensor,
+    top: gl.tensor,
+    coldness: gl.tensor,
+    pivot: gl.tensor,
+    floor: gl.tensor,
+    V: gl.constexpr,
 ) -> gl.tuple:
     """Of the tokens above `pivot`: their number, their mass, and the best draw among those that reach `floor`.
 
     Heights are (logit - top) / temperature.
     """
     count, mass, best = 0, 0.0, _nothing()
-    for start in range(part.first, part.end, 32 * 2 * AT_ONCE):
-        loaded = ()
-        for i in gl.static_range(2 * AT_ONCE):
-            token = start + i * 32 + part.lane
-            z = ptx.load(part.scratch + token, token < part.end)
-            noise = ptx.load(part.scratch + V.tiles * TILE_ROWS + token, token < part.end)
-            loaded = loaded + ((token, ptx.as_float(z), ptx.as_float(noise)),)
-        for i in gl.static_range(2 * AT_ONCE):
-            token, z, noise = loaded[i]
-            height = (z - top) * coldness
-            above = (token < part.end) & (height > pivot)
+    arrays, end = (part.scratch, part.scratch + V.tiles * TILE_ROWS), gl.minimum(part.end, V.tokens)
+    coming = _load_chunk(part, arrays, part.first, V)
+    for start in range(part.first, end, CHUNK):
+        z, noises = coming
+        if start + CHUNK < end:
+            coming = _load_chunk(part, arrays, start + CHUNK, V)
+        first = _chunk_start(part, start, V)
+        for i in gl.static_range(AT_ONCE):
+            token, height, noise = first + i * 32, (ptx.as_float(z[i]) - top) * coldness, ptx.as_float(noises[i])
+            above = (token >= start) & (token < end) & (height > pivot)
             count += above.to(gl.int32)
             mass += gl.where(above, ptx.exp2(height * LOG2_E), 0.0)
             best = _better(best, warp.sort_key(height + noise), token, ptx.as_word(height), above & (height >= floor))
@@ -201,7 +249,7 @@ def _survey(
 
 @gluon.jit
 def _draw(part: Part, launch: gl.tensor, row: gl.tensor, greedy: Best, V: gl.constexpr) -> gl.tensor:
-    coldness = gl.div_rn(1.0, gl.maximum(row_float(launch, row, "temperature"), 1e-30))
+    coldness = ptx.reciprocal(gl.maximum(row_float(launch, row, "temperature"), 1e-30))
     top_p, top_k = row_float(launch, row, "top_p"), row_int(launch, row, "top_k")
     top_k = gl.where(top_k > 0, top_k, HIGHEST)
     floor = ptx.log2(row_float(launch, row, "min_p")) * LN_2

@@ -37,8 +37,8 @@ LAYER_MOMENTS = (
     "router and shared up",
     "scores arrived",
     "top-k",
-    "experts up",
     "shared down",
+    "experts up",
     "activations arrived",
     "experts down",
 )
@@ -79,7 +79,15 @@ def _load_layer(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: g
         if S.shared_up.tiles > 0:
             first = dealt(me, S.qkv.tiles + S.router.tiles, G)
             cursor = load_dealt(me, cursor, model.shared_up, sparse, first, S.shared_up, G)
-        loader_barrier()  # the plan
+        # The shared expert's down tiles are used after the plan, so they can come before it only if they all fit.
+        SLOTS: gl.constexpr = (S.shared_down.blocks + S.shared_down.slot_blocks - 1) // S.shared_down.slot_blocks
+        EARLY: gl.constexpr = (S.shared_down.tiles + G.programs - 1) // G.programs * SLOTS <= G.slots
+        if not EARLY:
+            loader_barrier(G)
+        if S.shared_down.tiles > 0:
+            cursor = load_dealt(me, cursor, model.shared_down, sparse, owned, S.shared_down, G)
+        if EARLY:
+            loader_barrier(G)
         cursor = experts.load_up(me, cursor, model, sparse, G)
         cursor = experts.load_down(me, cursor, model, sparse, G)
     return cursor
@@ -95,13 +103,13 @@ def _run_layer(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: gl
     stamp(me, 3, G)
     attention.merge(me, G)
     stamp(me, 4, G)
-    cursor = projections.into_residual(me, cursor, G.mail.attended, G.mail.middle, me.tag, S.output, G)
+    cursor = projections.into_residual(me, cursor, G.mail.attended, False, S.output, G)
     stamp(me, 5, G)
     staging.stage_normed(me, me.mail + G.mail.middle, model.mlp_norm + layer * S.hidden, G)
     stamp(me, 6, G)
     if S.dense_layers > 0 and layer < S.dense_layers:
         cursor = projections.gate_up(me, cursor, dealt(me, S.qkv.tiles, G), S.dense_up, G)
-        cursor = projections.into_residual(me, cursor, G.mail.dense, G.mail.hidden, me.tag + 1, S.dense_down, G)
+        cursor = projections.into_residual(me, cursor, G.mail.dense, True, S.dense_down, G)
     elif S.experts > 0:
         cursor = routing.score(me, cursor, dealt(me, S.qkv.tiles, G), G)
         if S.shared_up.tiles > 0:
@@ -109,8 +117,11 @@ def _run_layer(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: gl
         stamp(me, 7, G)
         routing.choose(me, model, layer - S.dense_layers, G)
         stamp(me, 9, G)
-        cursor = experts.up(me, cursor, G)
+        if S.shared_down.tiles > 0:
+            cursor = projections.shared_down(me, cursor, G)
         stamp(me, 10, G)
+        cursor = experts.up(me, cursor, G)
+        stamp(me, 11, G)
         cursor = experts.down(me, cursor, G)
     stamp(me, 13, G)
     return cursor
@@ -136,8 +147,8 @@ def _load_steps(me: Thread, model: Model, pages: Pages, layer_stride: gl.tensor,
             now = thread.at(me, live, me.tag + layer)  # the loader needs only the tag's parity
             cursor = _load_layer(now, cursor, model, _layer_pages(pages, layer, layer_stride), layer, G)
         cursor = projections.load_head(me, cursor, model, G)
-        loader_barrier()
-        loader_barrier()  # the rows of the next step
+        loader_barrier(G)
+        loader_barrier(G)  # the rows of the next step
         # Every program fenced its cache writes before it sampled, and the math warps have heard from them all.
         ptx.fence()
         ring.order_before_copies(G)
@@ -175,7 +186,7 @@ def _run_steps(
         now = thread.at(thread.afresh(me), live, tag + G.shape.layers)
         step_logits = logits + step * header(launch, "rows") * PADDED
         cursor = projections.head(now, cursor, model, step_logits, G)
-        loader_barrier()
+        loader_barrier(G)
         stamp(now, 1, G)
         now = thread.afresh(now)
         for column in range(now.warp, live, MATH_WARPS):
@@ -187,7 +198,7 @@ def _run_steps(
         math_barrier()
         if me.warp == 0:
             rows.advance(now, G)
-        loader_barrier()
+        loader_barrier(G)
         stamp(now, 2, G)
         step += 1
         live = rows.live(me, G)
@@ -229,5 +240,5 @@ def decode_steps(
     ptx.barrier(0, gl.num_warps() * 32)
     if me.warp < MATH_WARPS:
         _run_steps(me, model, _pages(launch, cache), layer_stride, launch, sampler, logits, G)
-    elif me.warp == MATH_WARPS:
+    elif me.warp < MATH_WARPS + G.loaders:
         _load_steps(me, model, _pages(launch, cache), layer_stride, G)

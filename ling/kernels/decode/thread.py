@@ -43,9 +43,9 @@ def math_barrier() -> None:
 
 
 @gluon.jit
-def loader_barrier() -> None:
-    """The math warps and the loader."""
-    ptx.barrier(2, MATH_WARPS * 32 + 32)
+def loader_barrier(G: gl.constexpr) -> None:
+    """The math warps and the loaders."""
+    ptx.barrier(2, (MATH_WARPS + G.loaders) * 32)
 
 
 @gluon.jit

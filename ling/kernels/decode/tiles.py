@@ -44,6 +44,9 @@ def load(me: Thread, cursor: Cursor, matrix: Packed, tile: gl.tensor, T: gl.cons
     for first in range(0, T.blocks, T.slot_blocks):
         source, offset, size = piece(matrix, tile, first, gl.minimum(T.blocks - first, T.slot_blocks), 0, me.lane, T)
         cursor = ring.fill(me, cursor, source, offset, size, G)
+        if G.knobs & 2 and T.bits == 16 and T.blocks > 8:
+            whole = matrix.data.to(gl.int64) + (tile.to(gl.int64) * 16 + (me.warp & 3) * 4) * (T.blocks * 128)
+            ptx.ordered("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; @$3 cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, policy; }", "=r,l,r,b", (whole, T.blocks * 512, (first == 0) & (me.lane == 0)))
     return cursor
 
 
@@ -91,18 +94,23 @@ def input_column(me: Thread, GROUP: gl.constexpr, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def staged_input(me: Thread, line: gl.tensor) -> gl.tuple:
+    """The B operands of one block for a group of rows. `line` is that of this lane's `input_column`."""
+    line += (me.lane >> 3) * 16
+    return ptx.load_matrices(line) + ptx.load_matrices(line + 64)
+
+
+@gluon.jit
 def multiply_block(
-    me: Thread, sums: gl.tuple, slot: gl.tensor, block: gl.tensor, lines: gl.tuple, BITS: gl.constexpr
+    me: Thread, sums: gl.tuple, slot: gl.tensor, block: gl.tensor, inputs: gl.tuple, BITS: gl.constexpr
 ) -> gl.tuple:
-    """`lines` has, for each group of rows, the address of this lane's `input_column`."""
+    """`inputs` has eight words for each group of rows: lane 4g + t holds pairs t, t + 4, ... of row g."""
     weights = _fragments(me, slot, block, BITS)
     result = ()
     for group in gl.static_range(len(sums)):
-        line = lines[group] + (me.lane >> 3) * 16
-        x = ptx.load_matrices(line) + ptx.load_matrices(line + 64)
         total = sums[group]
         for step in gl.static_range(4):
-            total = ptx.mma(total, weights[step], x[2 * step], x[2 * step + 1])
+            total = ptx.mma(total, weights[step], inputs[group][2 * step], inputs[group][2 * step + 1])
         result = result + (total,)
     return result
 
@@ -115,13 +123,14 @@ def multiply(
     for first in range(0, blocks, T.slot_blocks):
         slot = ring.take(me, cursor, G)
         for j in gl.static_range(min(T.slot_blocks // MATH_WARPS, T.lines)):
-            lines = ()
-            for group in gl.static_range(len(sums)):
-                start = staging.line(me, input_column(me, group, G), G)
-                lines = lines + (start + (first + j * MATH_WARPS) * (G.rows * LINE_PITCH // MATH_WARPS),)
             block = j * MATH_WARPS + me.warp
             if T.blocks % T.slot_blocks == 0 or first + block < blocks:
-                sums = multiply_block(me, sums, slot, block, lines, T.bits)
+                inputs = ()
+                for group in gl.static_range(len(sums)):
+                    line = staging.line(me, input_column(me, group, G), G)
+                    line += (first + j * MATH_WARPS) * (G.rows * LINE_PITCH // MATH_WARPS)
+                    inputs = inputs + (staged_input(me, line),)
+                sums = multiply_block(me, sums, slot, block, inputs, T.bits)
         cursor = ring.release(me, cursor, G)
     return cursor, sums
 

@@ -54,7 +54,9 @@ def compare(device, rows, vocabulary, seed, steps=4):
     ours, theirs = SlotState(rows, vocabulary, device), SlotState(rows, vocabulary, "cpu")
     for row, slot in enumerate(batch.slots):
         likely = random.permutation(logits[0, row, :token_count].topk(16).indices.int().numpy())
-        admission = Admission(int(slot), likely[:5], likely[[4, 5, 5]], likely[6:8], likely[7:10], random.normal(0, 3, 3))
+        admission = Admission(
+            int(slot), likely[:5], likely[[4, 5, 5]], likely[6:8], likely[7:10], random.normal(0, 3, 3)
+        )
         ours.admit(admission)
         theirs.admit(admission)
 
@@ -92,6 +94,8 @@ def test_draws_follow_the_filtered_distribution(gpu):
     sampler = device_sampler(SlotState(rows, vocabulary, gpu), vocabulary - 31, 64)
     drawn = sample_on_device(sampler, batch_of(sampling, steps), logits.to(gpu))["token"]
     counts = np.array([(drawn == token).sum() for token in tokens[:4]])
-    assert counts.sum() == drawn.size  # 0.75 / 0.93 of the top five lies above the fourth, and 0.85 / 0.93 above the fifth
+    assert (
+        counts.sum() == drawn.size
+    )  # 0.75 / 0.93 of the top five lies above the fourth, and 0.85 / 0.93 above the fifth
     expected = (probabilities[:4] / 0.85 * drawn.size).numpy()
     assert ((counts - expected) ** 2 / expected).sum() < 16.3  # chi-squared with 3 degrees of freedom, p = 0.001
