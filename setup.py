@@ -15,7 +15,7 @@ setup(
         "httptools>=0.6",
         "huggingface_hub>=1.0,<2",
         "jinja2>=3.1",
-        "llguidance>=1.0,<2",
+        "llguidance>=1.7,<2",
         "numpy>=2.0,<3",
         "orjson>=3.10",
         "prometheus-client>=0.20",
