@@ -100,9 +100,9 @@ class Settings:
         None, "quantise the weights while loading", **_one_of("int8", "int4")
     )
     random_weights: bool = _flag(False, "make up the weights; needs only config.json", _switch)
-    tp: int | None = _flag(None, "tensor-parallel ranks (default: all that the launcher started)", _count)
+    tp: int | None = _flag(None, "tensor-parallel ranks (default: all that the launcher started, over --pp)", _count)
     ep: int | None = _flag(None, "groups that the routed experts are dealt to; divides --tp (default: --tp)", _count)
-    pp: int = _flag(1, "pipeline stages; only 1 is supported", _count)
+    pp: int = _flag(1, "pipeline stages, each of --tp ranks; on the CPU only", _count)
     max_batch_size: int = _flag(64, "most requests that run at once", _count)
     batch_delay: float = _flag(
         0.0, "milliseconds for which an idle server gathers requests", number(float, 0, 10_000), "MS"
@@ -121,6 +121,7 @@ class Settings:
     drain_timeout: float = _flag(25.0, "seconds that open requests get after SIGTERM", _seconds, "SECONDS")
     rank_timeout: float = _flag(20.0, "seconds after which a silent rank or GPU is lost", number(float, 1), "SECONDS")
     share_gpu: bool = _flag(False, "let several ranks use one GPU, which is slow but tests a split", _switch)
+    nccl_only: bool = _flag(False, "sum across GPUs with NCCL instead of peer memory; no megakernel", _switch)
     api_key: str | None = _flag(None, "key that clients must send as a bearer token", metavar="KEY", secret=True)
     admin_key: str | None = _flag(None, "key that opens the admin routes", metavar="KEY", secret=True)
     allow_no_api_key: bool = _flag(False, "listen beyond loopback without --api-key", _switch)

@@ -8,6 +8,7 @@ import torch
 
 from ling.batch import BLOCK_TOKENS
 from ling.engine import budget
+from ling.engine.pipeline import StageRunner
 from ling.engine.ranks import end_start_up, require_agreement
 from ling.engine.runner import Runner
 from ling.engine.torch_runner import TorchRunner
@@ -21,7 +22,16 @@ from ling.model.weights import Weights
 from ling.settings import CPU_MODEL, GPU_MODEL, Settings, SettingsError, flag_name
 from ling.text.tokenizer import load_tokenizer
 
-_SHARED_SETTINGS = ("ep", "dtype", "quantize", "random_weights", "max_batch_size", "max_model_len", "rank_timeout")
+_SHARED_SETTINGS = (
+    "ep",
+    "dtype",
+    "quantize",
+    "random_weights",
+    "max_batch_size",
+    "max_model_len",
+    "rank_timeout",
+    "nccl_only",
+)
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +59,7 @@ class Model:
             raise SettingsError(f"--max-model-len is {self.context}, but this model's is {config.max_positions}.")
         self.dtype = _dtype(settings, config, self._on_gpu)
         tiled = self._on_gpu or bool(settings.quantize or config.stored_quantize)
-        self.shard = Shard.of(config, mesh.tp, mesh.ep, mesh.tp_rank, tiled=tiled)
+        self.shard = Shard.of(config, mesh.tp, mesh.ep, mesh.tp_rank, pp=mesh.pp, stage=mesh.stage, tiled=tiled)
         self._block_bytes = kv_block_bytes(config, self.shard, self.dtype.itemsize)
         self._blocks = self._blocks_beside_weights()
         budget.fitted_context(settings, self.context, self._blocks)
@@ -60,7 +70,8 @@ class Model:
         if self._on_gpu:
             torch.cuda.set_device(mesh.device)
         precision = settings.quantize or self.config.stored_quantize or str(self.dtype).removeprefix("torch.")
-        log.info("Loading %s in %s on %s, with --tp %d --ep %d", self.name, precision, mesh.device, mesh.tp, mesh.ep)
+        sizes = f"--tp {mesh.tp} --ep {mesh.ep} --pp {mesh.pp}"
+        log.info("Loading %s in %s on %s, with %s", self.name, precision, mesh.device, sizes)
         folder = None if settings.random_weights else find_model(self.name)
         weights = load_weights(
             folder, self.config, self.shard, mesh.device, self.dtype, settings.quantize, settings.random_weights
@@ -70,7 +81,7 @@ class Model:
 
         runner, blocks = self._runner(weights)
         context = budget.fitted_context(settings, self.context, blocks)
-        if context < self.context:
+        if context < self.context and mesh.rank == 0:
             log.warning("The context is %d tokens, not the model's %d: raise --memory-limit", context, self.context)
         end_start_up(mesh, settings.rank_timeout)
         log.info(
@@ -86,7 +97,10 @@ class Model:
             return load_runner(self._settings, self._mesh, self.config, weights, self._token_count)
         blocks = self._mesh.smallest(self._blocks)
         decoder = Decoder(self.config, self.shard, weights, self._mesh, max_positions=self.context)
-        return TorchRunner(decoder, blocks, self._settings.max_batch_size, self._token_count), blocks
+        arguments = (decoder, blocks, self._settings.max_batch_size, self._token_count)
+        if self._mesh.pp > 1:
+            return StageRunner(*arguments, self._settings.rank_timeout), blocks
+        return TorchRunner(*arguments), blocks
 
     def _blocks_beside_weights(self) -> int:
         """The CPU's cache size. On a GPU it is only an upper bound, which refuses a misfit before it loads."""

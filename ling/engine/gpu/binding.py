@@ -33,6 +33,7 @@ def kernel_shape(config: ModelConfig, shard: Shard, weights: Weights) -> Shape:
         for name, matrix in _matrices(weights).items()
     }
     return Shape(
+        ranks=shard.tp,
         layers=len(shard.layers),
         dense_layers=len(shard.dense_layers),
         hidden=config.hidden,
@@ -47,6 +48,7 @@ def kernel_shape(config: ModelConfig, shard: Shard, weights: Weights) -> Shape:
         branch_scale=config.branch_scale,
         logit_scale=config.logit_scale,
         experts=config.experts if shard.moe_layers else 0,
+        own_experts=len(shard.experts) if shard.moe_layers else 0,
         experts_per_token=config.experts_per_token,
         expert_groups=config.expert_groups,
         kept_groups=config.kept_groups,

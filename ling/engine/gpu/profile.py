@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ling.batch import BLOCK_TOKENS
 from ling.engine.gpu.binding import device_sampler, megakernel
+from ling.engine.gpu.peers import looped_back
 from ling.kernels.decode.arguments import ROW
 from ling.kernels.decode.geometry import STAMPS
 from ling.kernels.decode.host import Megakernel
@@ -81,12 +82,15 @@ def main() -> None:
     parser.add_argument("--quantize", choices=("int4", "int8"))
     parser.add_argument("--rows", type=int, nargs="+", default=[1])
     parser.add_argument("--context", type=int, default=1024)
+    parser.add_argument("--tp", type=int, default=1, help="time one rank of so many, with its peers looped back")
+    parser.add_argument("--ep", type=int, default=1)
     args = parser.parse_args()
-    config = read_config(args.model)
-    shard = Shard.of(config, tiled=True)
+    config, most_rows = read_config(args.model), max(args.rows)
+    shard = Shard.of(config, args.tp, args.ep, tiled=True)
     decoder = Decoder(config, shard, load_weights(None, config, shard, "cuda", torch.bfloat16, args.quantize, True))
-    sampler = device_sampler(SlotState(max(args.rows), config.vocab_size, "cuda"), config.vocab_size, len(decoder.rope))
-    plain, stamped = (megakernel(decoder, sampler, max(args.rows), profile=profile) for profile in (False, True))
+    sampler = device_sampler(SlotState(most_rows, config.vocab_size, "cuda"), config.vocab_size, len(decoder.rope))
+    peers = looped_back(decoder) if args.tp > 1 else None
+    plain, stamped = (megakernel(decoder, sampler, most_rows, peers=peers, probe=probe) for probe in (None, "profile"))
     for rows in args.rows:
         step = step_microseconds(plain, decoder, rows, args.context)
         print(f"{rows} rows: {step:.0f} us a step, {rows * 1e6 / step:,.0f} tokens a second")

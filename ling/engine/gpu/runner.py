@@ -14,6 +14,7 @@ from ling.engine import budget
 from ling.engine.gpu.binding import device_sampler, kernel_rows, megakernel
 from ling.engine.gpu.layered import PROMPT_TOKENS, LayeredPath
 from ling.engine.gpu.memory import scratch_bytes
+from ling.engine.gpu.peers import connect_peers
 from ling.kernels.decode.host import LOGIT_ROWS, MOST_STEPS
 from ling.kernels.prompt.launch import compile_only
 from ling.mesh import Mesh
@@ -39,7 +40,7 @@ class GpuRunner:
     def __init__(self, decoder: Decoder, blocks: int, settings: Settings, token_count: int) -> None:
         config, shard, mesh, device = decoder.config, decoder.shard, decoder.mesh, decoder.rope.device
         positions, self._most_rows = len(decoder.rope), settings.max_batch_size
-        self._config, self._shard, self._quantize = config, shard, settings.quantize
+        self._config, self._shard, self._mesh = config, shard, mesh
         self._state = SlotState(self._most_rows, config.vocab_size, device)
         self._cache = allocate_kv_cache(config, shard, blocks, device, torch.bfloat16)
         self._layered = LayeredPath(
@@ -47,7 +48,10 @@ class GpuRunner:
         )
         self._sampler = device_sampler(self._state, token_count, positions)
         self._launches = self._sampler.launches
-        self._megakernel = megakernel(decoder, self._sampler, self._most_rows if mesh.tp == 1 else 0)
+        peers = connect_peers(decoder) if mesh.tp > 1 and not settings.nccl_only else None
+        self._megakernel = megakernel(
+            decoder, self._sampler, self._most_rows if peers or mesh.tp == 1 else 0, peers=peers
+        )
         card = torch.cuda.get_device_properties(device)
         self._bytes_per_second = card.memory_clock_rate * 1e3 * card.memory_bus_width / 4
         self._weight_bytes = [step_bytes(config, shard, 2, settings.quantize, n) for n in range(self._most_rows + 1)]
@@ -57,7 +61,7 @@ class GpuRunner:
     def path(self) -> str:
         rows = min(self._megakernel.most_rows, self._most_rows)
         if rows == 0:
-            return "layer-by-layer GPU kernels, without the megakernel"
+            return "layer-by-layer GPU kernels, without the megakernel" + " and with NCCL's sums" * (self._mesh.tp > 1)
         return f"the megakernel up to {rows} rows" + (", and layer-by-layer kernels above" * (rows < self._most_rows))
 
     def warm_up(self) -> None:
@@ -71,6 +75,7 @@ class GpuRunner:
                 self._megakernel.run(geometry.rows, self._cache, compile_only=True)
         log.info("Compiling the prompt kernels and capturing their graphs (%.1f s so far)", time.monotonic() - began)
         self._layered.warm_up()
+        self._mesh.smallest(0)  # the megakernel's waits are too short for a peer that is still compiling
         # PyTorch loads each of its own kernels, and pins each size of buffer, on first use.
         for rows in {1, self._most_rows, *(min(v.rows, self._most_rows) for v in self._megakernel.variants)}:
             for decoding, top in itertools.product((False, True), (0, 20)):

@@ -45,6 +45,9 @@ ROW_WORDS = gl.constexpr(ROW.itemsize // 4)
 RESULT_WORDS = gl.constexpr(RESULT.itemsize // 4)
 _WORDS = gl.constexpr({name: kind.names.index(name) for kind in (HEADER, ROW) for name in kind.names or ()})  # type: ignore[union-attr]
 
+# The 64-bit table that tells a rank of its peers. From OUTBOXES on: its region in each rank's inbox.
+RANK, FIRST_EXPERT, INBOX, OUTBOXES = map(gl.constexpr, range(4))
+
 Pointer = Any  # a tensor on the host, its address in a kernel
 
 

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ling.kernels.decode import mailbox, ptx, residual, ring, routing, staging, tiles, warp
+from ling.kernels.decode import exchange, mailbox, ptx, residual, ring, routing, staging, tiles, warp
 from ling.kernels.decode.arguments import Model
 from ling.kernels.decode.geometry import MATH_WARPS
 from ling.kernels.decode.projections import activation
@@ -14,7 +14,7 @@ from ling.kernels.decode.thread import Thread, even_share, stamp
 
 @gluon.jit
 def _stacked_tile(layer: gl.tensor, expert: gl.tensor, tile: gl.tensor, T: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    return (layer * G.shape.experts + expert) * T.tiles + tile
+    return (layer * G.shape.own_experts + expert) * T.tiles + tile
 
 
 @gluon.jit
@@ -47,7 +47,7 @@ def up(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
         number, used = routing.pair_of(chosen, column)
         used &= live
         finishes = warp.ballot(used) != 0
-        weight = routing.weight_parts(me, column, chosen.expert, finishes, G)
+        weight = routing.weight_parts(me, column, exchange.first_expert(me, G) + chosen.expert, finishes, G)
         cells = me.mail + G.mail.activations + (number - index) * (T.tiles * 4) + pair
         for work in range(first, stop):
             cursor, pooled = tiles.multiply_whole(me, cursor, T, G)

@@ -1,13 +1,15 @@
 """Every size and offset that the megakernel is compiled for, worked out on the host from a model's shape."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Literal
 
 from triton import cdiv, next_power_of_2
 from triton.experimental.gluon import language as gl
 
 MATH_WARPS = gl.constexpr(8)  # the loader warps come next
 LAUNCH_WARPS = 16  # Triton launches powers of two; the spare warps leave at once
+MOST_ROWS = gl.constexpr(16)
 TILE_ROWS = gl.constexpr(16)  # a tile is 16 rows of a matrix: the A operand of one MMA
 BLOCK_COLUMNS = gl.constexpr(64)  # a block is 64 columns of a tile; warp w multiplies blocks w, w + 8, ...
 WINDOW_BLOCKS = gl.constexpr(32)  # blocks of input that are staged at once when they are used once
@@ -25,6 +27,8 @@ RECORD_CELLS = gl.constexpr(5)  # what a program tells the others in one round o
 CHUNK = gl.constexpr(256)  # logits that a sampling warp takes at once
 STAMPS = gl.constexpr(16)  # moments in a layer that a profile records
 FEWEST_SLOTS = 2  # attention holds two at once
+
+Probe = Literal["profile", "delays"] | None  # what happens between phases: time stamps, or random sleeps to find races
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ ABSENT = Tiling.of(16, 0, 0)
 class Shape:
     """One rank's part of a model. Each matrix has its own weight format."""
 
+    ranks: int
     layers: int
     dense_layers: int
     hidden: int
@@ -66,6 +71,7 @@ class Shape:
     branch_scale: float
     logit_scale: float
     experts: int
+    own_experts: int
     experts_per_token: int
     expert_groups: int
     kept_groups: int
@@ -82,8 +88,10 @@ class Shape:
     experts_up: Tiling
     experts_down: Tiling
     head: Tiling
+    region: int = field(init=False)  # cells that one rank writes in another's inbox
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "region", MOST_ROWS.value * (2 * self.hidden + self.head.tiles * TILE_ROWS.value))
         if self.head_dim not in (64, 128) or self.rotary_dim not in (32, 64, 128):
             raise ValueError("The GPU kernels need heads of 64 or 128 values, of which 32, 64 or 128 are rotated.")
         if self.heads > 8 * self.kv_heads:
@@ -153,7 +161,7 @@ class Geometry:
     rows: int  # most that it serves
     programs: int
     bulk_copy: bool  # whether the card has the copy engine
-    profile: bool
+    probe: Probe
     splits: int  # most that one row's context is cut into
     pairs_at_once: int  # (row, expert) activations staged in one go
     pair_lines: int  # staged ones that are kept
@@ -193,7 +201,13 @@ def _mail_layout(shape: Shape, rows: int, programs: int) -> MailLayout:
 
 
 def plan_geometry(
-    shape: Shape, vocabulary: Vocabulary, rows: int, capability: int, shared_limit: int, profile: bool = False, at_once: int = 16
+    shape: Shape,
+    vocabulary: Vocabulary,
+    rows: int,
+    capability: int,
+    shared_limit: int,
+    probe: Probe = None,
+    at_once: int = 16,
 ) -> Geometry | None:
     """The variant for up to `rows` rows, or None if the card has too little shared memory for so many."""
     programs, warps = vocabulary.programs, MATH_WARPS.value
@@ -227,7 +241,7 @@ def plan_geometry(
         rows=rows,
         programs=programs,
         bulk_copy=capability >= 90,
-        profile=profile,
+        probe=probe,
         splits=max(1, min(MOST_SPLITS.value, programs // shape.kv_heads)),
         pairs_at_once=pairs_at_once,
         pair_lines=pair_lines,

@@ -1,6 +1,7 @@
 """The host's side of the sampler and the megakernel: buffers, variants and launches. Nothing here waits for the GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
@@ -13,10 +14,12 @@ from ling.kernels.card import card
 from ling.kernels.decode.arguments import HEADER, RESULT, ROW, Constants, Model, Sampler
 from ling.kernels.decode.geometry import (
     LAUNCH_WARPS,
+    MOST_ROWS,
     RECORD_CELLS,
     TAGS_PER_STEP,
     TILE_ROWS,
     Geometry,
+    Probe,
     Shape,
     Vocabulary,
     plan_geometry,
@@ -24,7 +27,7 @@ from ling.kernels.decode.geometry import (
 from ling.kernels.decode.sampling import WARPS_ALONE, sample_rows
 from ling.kernels.decode.step import decode_steps
 
-ROW_VARIANTS = (1, 8, 16)
+ROW_VARIANTS = (1, 8, MOST_ROWS.value)
 MOST_STEPS = 32  # in one launch
 LOGIT_ROWS = 128  # a launch keeps the logits of every step, so steps x rows is at most this
 LAUNCHES_IN_FLIGHT = 4
@@ -32,7 +35,7 @@ NO_TOKEN = -1
 _LAST_TAG = 2**31 - 2 * MOST_STEPS * TAGS_PER_STEP.value
 # Fused multiply-adds are written out, so that every variant rounds alike. A cooperative launch has all programs
 # resident at once, which their waits on each other need.
-_OPTIONS = {"enable_fp_fusion": False, "launch_cooperative_grid": True}
+OPTIONS = {"enable_fp_fusion": False, "launch_cooperative_grid": True}
 
 
 class Launches:
@@ -46,20 +49,21 @@ class Launches:
         pinned = device.type == "cuda"
         self._staging = cycle(torch.zeros(LAUNCHES_IN_FLIGHT, words, dtype=torch.int32, pin_memory=pinned).unbind())
         self.expert_reads = self.words[HEADER.names.index("expert_reads")]  # type: ignore[union-attr]
-        self._mailboxes: list[Tensor] = []
+        self.on_wrap: list[Callable[[], object]] = []
         self.next_tag = TAGS_PER_STEP.value
 
     def mailbox(self, cells: int) -> Tensor:
-        self._mailboxes.append(torch.zeros(cells, dtype=torch.int64, device=self.device))
-        return self._mailboxes[-1]
+        mailbox = torch.zeros(cells, dtype=torch.int64, device=self.device)
+        self.on_wrap.append(mailbox.zero_)
+        return mailbox
 
     def describe(
         self, rows: NDArray[np.void], steps: int, tables: NDArray[np.int32] | None = None, masked: bool = False
     ) -> None:
         """Queues the description that the next kernels read. The sampler alone needs no block `tables`."""
         if self.next_tag > _LAST_TAG:  # tags start again, so no cell may keep an old one
-            for mailbox in self._mailboxes:
-                mailbox.zero_()
+            for clear in self.on_wrap:
+                clear()
             self.next_tag = TAGS_PER_STEP.value
         first_row = HEADER.itemsize // 4
         results = first_row + rows.nbytes // 4
@@ -116,7 +120,26 @@ class DeviceSampler:
         """One step of the described launch, from float32 `logits` [rows, vocabulary]."""
         arguments = (self.launches.words, self.arguments, logits, logits.stride(0), step, self._constants)
         grid = (self.vocabulary.programs,)
-        return sample_rows.run(*arguments, grid=grid, warmup=compile_only, num_warps=WARPS_ALONE.value, **_OPTIONS)
+        return sample_rows.run(*arguments, grid=grid, warmup=compile_only, num_warps=WARPS_ALONE.value, **OPTIONS)
+
+
+@dataclass(frozen=True)
+class Peers:
+    """How a rank reaches the others. An inbox is `ranks` regions of zeroed cells, one for each sender."""
+
+    rank: int
+    first_expert: int
+    inbox: Tensor
+    outboxes: list[int]  # the address of this rank's region in each rank's inbox
+    meet: Callable[[], object]  # returns once every rank has called it and its device is idle
+
+    def table(self) -> Tensor:
+        words = [self.rank, self.first_expert, self.inbox.data_ptr(), *self.outboxes]
+        return torch.tensor(words, dtype=torch.int64, device=self.inbox.device)
+
+    def clear(self) -> None:
+        self.inbox.zero_()
+        self.meet()  # or a peer's first new cell could land before the zeros
 
 
 class Megakernel:
@@ -128,19 +151,23 @@ class Megakernel:
         model: Model,
         sampler: DeviceSampler,
         most_rows: int,
-        profile: bool = False,
+        peers: Peers | None = None,
+        probe: Probe = None,
         variants: Sequence[int] = ROW_VARIANTS,
     ) -> None:
         self.model, self.sampler, self.launches = model, sampler, sampler.launches
         found = card(self.launches.device)
         self.variants: list[Geometry] = []
         for rows in variants:
-            geometry = plan_geometry(shape, sampler.vocabulary, rows, found.capability, found.shared_bytes, profile)
+            geometry = plan_geometry(shape, sampler.vocabulary, rows, found.capability, found.shared_bytes, probe)
             if geometry and self.most_rows < most_rows:
                 self.variants.append(geometry)
         self.mail = {geometry.rows: self.launches.mailbox(geometry.mail.end) for geometry in self.variants}
         self._constants = {geometry.rows: Constants(geometry) for geometry in self.variants}
         self.logits = torch.empty(LOGIT_ROWS, sampler.padded, device=self.launches.device)
+        self._peers = peers.table() if peers else self.launches.mailbox(1)
+        if peers:
+            self.launches.on_wrap.append(peers.clear)
 
     @property
     def most_rows(self) -> int:
@@ -149,12 +176,12 @@ class Megakernel:
     def variant(self, rows: int) -> Geometry:
         return next(geometry for geometry in self.variants if geometry.rows >= rows)
 
+    def arguments(self, rows: int, cache: Tensor) -> tuple[Any, ...]:
+        size = self.variant(rows).rows
+        weights = (self.launches.words, self.model, cache, cache.stride(0))
+        return (*weights, self.sampler.arguments, self.logits, self.mail[size], self._peers, self._constants[size])
+
     def run(self, rows: int, cache: Tensor, compile_only: bool = False) -> Any:
         """The described launch. Row r's logits of step s go to `logits[s * rows + r]`."""
-        geometry = self.variant(rows)
-        mail, constants = self.mail[geometry.rows], self._constants[geometry.rows]
-        arguments = (self.launches.words, self.model, cache, cache.stride(0), self.sampler.arguments, self.logits, mail)
-        grid = (geometry.programs,)
-        return decode_steps.run(
-            *arguments, constants, grid=grid, warmup=compile_only, num_warps=LAUNCH_WARPS, **_OPTIONS
-        )
+        arguments, grid = self.arguments(rows, cache), (self.sampler.vocabulary.programs,)
+        return decode_steps.run(*arguments, grid=grid, warmup=compile_only, num_warps=LAUNCH_WARPS, **OPTIONS)

@@ -22,16 +22,27 @@ def send(cell: gl.tensor, value: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> 
 
 
 @gluon.jit
-def _poll(cell: gl.tensor, held: gl.tensor, tag: gl.tensor) -> gl.tensor:
+def send_to_peer(cells: gl.tensor, first: gl.tensor, second: gl.tensor, tag: gl.tensor, mask: gl.tensor) -> None:
+    """Two neighbouring cells, in another GPU's memory."""
+    ptx.ordered(
+        "{ .reg .b64 c, d; mov.b64 c, {$2, $4}; mov.b64 d, {$3, $4}; @$5 st.relaxed.sys.global.v2.b64 [$1], {c, d}; }",
+        "=r,l,r,r,r,b",
+        (cells.to(gl.int64), ptx.as_word(first), ptx.as_word(second), tag, mask),
+    )
+
+
+@gluon.constexpr_function
+def _poll_text(from_peers: bool) -> str:
+    scope = "sys" if from_peers else "gpu"
+    return f"""{{ .reg .pred p; .reg .b32 v, t; mov.b64 {{v, t}}, $0; setp.ne.u32 p, t, $3;
+        @p ld.relaxed.{scope}.global.b64 $0, [$1]; }}"""
+
+
+@gluon.jit
+def _poll(cell: gl.tensor, held: gl.tensor, tag: gl.tensor, FROM_PEERS: gl.constexpr) -> gl.tensor:
     """Reads a cell again, unless what is held of it has the tag already."""
     return gl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .b32 v, t; mov.b64 {v, t}, $0; setp.ne.u32 p, t, $3;"
-        " @p ld.relaxed.gpu.global.b64 $0, [$1]; }",
-        "=l,l,0,r",
-        [cell.to(gl.int64), held, tag],
-        gl.int64,
-        False,
-        1,
+        _poll_text(FROM_PEERS), "=l,l,0,r", [cell.to(gl.int64), held, tag], gl.int64, False, 1
     )
 
 
@@ -42,7 +53,7 @@ def _or_difference(bits: gl.tensor, left: gl.tensor, right: gl.tensor) -> gl.ten
 
 
 @gluon.jit
-def receive(cells: gl.tuple, wanted: gl.tuple, tag: gl.tensor) -> gl.tuple:
+def receive(cells: gl.tuple, wanted: gl.tuple, tag: gl.tensor, FROM_PEERS: gl.constexpr = False) -> gl.tuple:
     """Waits until the whole warp has its cells. Gives their words, and 0 for each that is not wanted."""
     held = [gl.where(want, ~tag, tag).to(gl.int64) << 32 for want in wanted]
     polls = 0
@@ -50,7 +61,7 @@ def receive(cells: gl.tuple, wanted: gl.tuple, tag: gl.tensor) -> gl.tuple:
     while waiting:
         polled = ()
         for i in gl.static_range(len(cells)):
-            polled = polled + (_poll(cells[i], held[i], tag),)
+            polled = polled + (_poll(cells[i], held[i], tag, FROM_PEERS),)
         held = polled
         stale = 0
         for i in gl.static_range(len(cells)):

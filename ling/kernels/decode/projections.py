@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ling.kernels.decode import mailbox, ptx, residual, ring, rows, staging, tiles, warp
+from ling.kernels.decode import exchange, mailbox, ptx, residual, ring, rows, staging, tiles, warp
 from ling.kernels.decode.arguments import Model, Packed
 from ling.kernels.decode.geometry import MATH_WARPS, TILE_ROWS, WINDOW_BLOCKS
 from ling.kernels.decode.ring import Cursor
@@ -124,10 +124,17 @@ def head(me: Thread, cursor: Cursor, model: Model, logits: gl.tensor, G: gl.cons
     column, pair, live = tiles.output(me, G)
     target = logits + rows.at(me, column, G).index * (T.tiles * TILE_ROWS) + pair * 2
     first, end = even_share(T.tiles, me.program, G.programs)
+    routes = exchange.routes(me, G)
     for tile in range(first, end):
         cursor, pooled = tiles.multiply_whole(me, cursor, T, G)
         if tiles.finishes(me):
             low, high = tiles.normed_total(me, pooled, G)
-            ptx.store(target + tile * TILE_ROWS, low * G.shape.logit_scale, live)
-            ptx.store(target + tile * TILE_ROWS + 1, high * G.shape.logit_scale, live)
+            low, high = low * G.shape.logit_scale, high * G.shape.logit_scale
+            if G.shape.ranks > 1:
+                exchange.share_logits(me, routes, tile, low, high, G)
+            else:
+                ptx.store(target + tile * TILE_ROWS, low, live)
+                ptx.store(target + tile * TILE_ROWS + 1, high, live)
+    if G.shape.ranks > 1:
+        exchange.gather_logits(me, logits, G)
     return cursor

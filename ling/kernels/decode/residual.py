@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ling.kernels.decode import mailbox, ptx, rows, tiles
+from ling.kernels.decode import exchange, mailbox, ptx, rows, tiles
 from ling.kernels.decode.ring import Cursor
 from ling.kernels.decode.thread import Thread
 
@@ -56,12 +56,15 @@ def add(
     me: Thread, cursor: Cursor, sums: gl.tuple, tile: gl.tensor, HELD: gl.constexpr, LAST: gl.constexpr, G: gl.constexpr
 ) -> Cursor:
     """Ends a branch, the LAST of its layer or not: adds its sums to an owned tile, and sends the result."""
+    routes = exchange.routes(me, G)
     cursor, pooled = tiles.pool(me, cursor, sums, G)
     if tiles.finishes(me):
         kept = [ptx.as_float(word) for word in ptx.load_shared4(_address(me, tile, G))]
         low, high = tiles.total(me, pooled, G)
         if HELD:
             low, high = low + kept[2], high + kept[3]
+        if G.shape.ranks > 1:
+            low, high = exchange.sum_ranks(me, routes, tile, low, high, LAST, G)
         low, high = gl.fma(low, G.shape.branch_scale, kept[0]), gl.fma(high, G.shape.branch_scale, kept[1])
         if LAST:
             _keep_and_send(me, tile, low, high, G.mail.hidden, me.tag + 1, G)

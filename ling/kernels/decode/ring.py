@@ -123,7 +123,13 @@ def fill(me: Thread, cursor: Cursor, source: gl.tensor, offset: gl.tensor, size:
 
 @gluon.jit
 def _copy_in_bulk(
-    me: Thread, target: gl.tensor, source: gl.tensor, size: gl.tensor, total: gl.tensor, full: gl.tensor, G: gl.constexpr
+    me: Thread,
+    target: gl.tensor,
+    source: gl.tensor,
+    size: gl.tensor,
+    total: gl.tensor,
+    full: gl.tensor,
+    G: gl.constexpr,
 ) -> None:
     ptx.ordered(
         "{ .reg .b64 state; @$3 mbarrier.arrive.expect_tx.shared.b64 state, [$1], $2; }",
@@ -132,8 +138,9 @@ def _copy_in_bulk(
     )
     # Evict-first keeps the stream from pushing mailboxes and norm weights out of L2.
     ptx.ordered(
-        "@$5 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];" if G.knobs & 1 else
-        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        "@$5 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];"
+        if G.knobs & 1
+        else "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
         " @$5 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [$1], [$2], $3, [$4], policy; }",
         "=r,r,l,r,r,b",

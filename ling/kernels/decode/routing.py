@@ -1,6 +1,6 @@
 """The router, and the choice of experts.
 
-Every program repeats the choice, which saves a hand-over, and ends with the same plan: the chosen experts in rising
+Every program repeats the choice, which saves a hand-over, and ends with the same plan: its rank's chosen experts in rising
 order, each with a mask of the rows that chose it. A (row, expert) pair's number is its place in that order.
 """
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ling.kernels.decode import mailbox, ptx, tiles, warp
+from ling.kernels.decode import exchange, mailbox, ptx, tiles, warp
 from ling.kernels.decode.arguments import Model
 from ling.kernels.decode.geometry import MATH_WARPS, TILE_ROWS
 from ling.kernels.decode.projections import LOG2_E, sigmoid
@@ -19,7 +19,7 @@ from ling.kernels.decode.warp import LOWEST
 
 
 class Choice(NamedTuple):
-    expert: gl.tensor
+    expert: gl.tensor  # among this rank's
     first_pair: gl.tensor
     rows: gl.tensor  # bit mask
 
@@ -181,18 +181,20 @@ def clear_choosers(me: Thread, G: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _write_plan(me: Thread, G: gl.constexpr) -> None:
+def _write_plan(me: Thread, first_expert: gl.tensor, G: gl.constexpr) -> None:
     RUN: gl.constexpr = G.shape.experts // 32
+    expert = me.lane * RUN - first_expert
     masks, counts, mine = (), (), 0  # experts in the low half of a count, pairs in the high half
     for i in gl.static_range(RUN):
-        masks = masks + (ptx.load_shared(me.shared + G.shared.choosers + (me.lane * RUN + i) * 4),)
+        mask = ptx.load_shared(me.shared + G.shared.choosers + (me.lane * RUN + i) * 4)
+        masks = masks + (gl.where((expert + i >= 0) & (expert + i < G.shape.own_experts), mask, 0),)
         counts = counts + (mine,)
         mine += (masks[i] != 0).to(gl.int32) + (ptx.count_bits(masks[i]) << 16)
     end = warp.running_sum(mine, me.lane)
     for i in gl.static_range(RUN):
         before = end - mine + counts[i]
         entry = _plan(me, G) + 8 + (before & 0xFFFF) * 8
-        ptx.store_shared2(entry, (before & -65536) | (me.lane * RUN + i), masks[i], masks[i] != 0)
+        ptx.store_shared2(entry, (before & -65536) | (expert + i), masks[i], masks[i] != 0)
     ptx.store_shared2(_plan(me, G), end & 0xFFFF, end >> 16, me.lane == 31)
     warp.synchronize()
     clear_choosers(me, G)
@@ -202,6 +204,7 @@ def _write_plan(me: Thread, G: gl.constexpr) -> None:
 def choose(me: Thread, model: Model, layer: gl.tensor, G: gl.constexpr) -> None:
     """Makes the plan, and lets the loader see it. `layer` counts the layers that have experts."""
     RUN: gl.constexpr = G.shape.experts // 32
+    first_expert = exchange.first_expert(me, G)
     if me.warp < me.live:
         bias = ()
         for i in gl.static_range(RUN):
@@ -212,5 +215,5 @@ def choose(me: Thread, model: Model, layer: gl.tensor, G: gl.constexpr) -> None:
     if G.rows > 1:
         math_barrier()
     if me.warp == 0:
-        _write_plan(me, G)
+        _write_plan(me, first_expert, G)
     loader_barrier(G)

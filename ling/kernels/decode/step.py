@@ -215,21 +215,22 @@ def _claim_shared_memory(G: gl.constexpr) -> gl.tensor:
     return warp.from_lane(ptx.ordered("mov.u32 $0, global_smem;", "=r", ()), 0)
 
 
-@gluon.jit(do_not_specialize=["layer_stride"])
-def decode_steps(
+@gluon.jit
+def run_program(
+    program: gl.tensor,
     launch: gl.tensor,
     model: Model,
     cache: gl.tensor,
-    layer_stride: gl.int64,
+    layer_stride: gl.tensor,
     sampler: Sampler,
     logits: gl.tensor,
     mail: gl.tensor,
+    peers: gl.tensor,
     G: gl.constexpr,
 ) -> None:
     """Decodes until every row has stopped or spent its budget. `logits` is [steps, rows, padded vocabulary]."""
     lane, warp_index = thread.lane_and_warp()
-    program = gl.minimum(gl.program_id(0), G.programs - 1)  # tells the compiler how few tiles a program has
-    me = Thread(lane, warp_index, program, _claim_shared_memory(G), mail, gl.to_tensor(0), header(launch, "tag"))
+    me = Thread(lane, warp_index, program, _claim_shared_memory(G), mail, peers, gl.to_tensor(0), header(launch, "tag"))
     if me.warp == 0:
         rows.begin(me, launch, sampler, G)
     elif me.warp == 1:
@@ -242,3 +243,19 @@ def decode_steps(
         _run_steps(me, model, _pages(launch, cache), layer_stride, launch, sampler, logits, G)
     elif me.warp < MATH_WARPS + G.loaders:
         _load_steps(me, model, _pages(launch, cache), layer_stride, G)
+
+
+@gluon.jit(do_not_specialize=["layer_stride"])
+def decode_steps(
+    launch: gl.tensor,
+    model: Model,
+    cache: gl.tensor,
+    layer_stride: gl.int64,
+    sampler: Sampler,
+    logits: gl.tensor,
+    mail: gl.tensor,
+    peers: gl.tensor,
+    G: gl.constexpr,
+) -> None:
+    program = gl.minimum(gl.program_id(0), G.programs - 1)  # tells the compiler how few tiles a program has
+    run_program(program, launch, model, cache, layer_stride, sampler, logits, mail, peers, G)

@@ -15,6 +15,7 @@ class Thread(NamedTuple):
     program: gl.tensor
     shared: gl.tensor  # where the program's shared memory starts
     mail: gl.tensor  # pointer to the cells
+    peers: gl.tensor  # pointer to the table of the other ranks
     live: gl.tensor  # rows in this step; they fill the first columns of every MMA
     tag: gl.tensor  # marks the cells of this step and layer
 
@@ -27,14 +28,14 @@ def lane_and_warp() -> gl.tuple:
 
 @gluon.jit
 def at(me: Thread, live: gl.tensor, tag: gl.tensor) -> Thread:
-    return Thread(me.lane, me.warp, me.program, me.shared, me.mail, live, tag)
+    return Thread(me.lane, me.warp, me.program, me.shared, me.mail, me.peers, live, tag)
 
 
 @gluon.jit
 def afresh(me: Thread) -> Thread:
     """The same math thread, but no address derived from this one is computed earlier and held in a register until now."""
     lane, index = lane_and_warp()
-    return Thread(lane, index & (MATH_WARPS - 1), me.program, me.shared, me.mail, me.live, me.tag)
+    return Thread(lane, index & (MATH_WARPS - 1), me.program, me.shared, me.mail, me.peers, me.live, me.tag)
 
 
 @gluon.jit
@@ -56,8 +57,11 @@ def even_share(total: gl.tensor, index: gl.tensor, parts: gl.tensor) -> gl.tuple
 
 @gluon.jit
 def stamp(me: Thread, MOMENT: gl.constexpr, G: gl.constexpr) -> None:
-    """In a profile, notes the nanosecond at which the program's first thread got here."""
-    if G.profile:
+    """Between phases. In a profile, notes the nanosecond at which the program's first thread got here."""
+    if G.probe == "delays":
+        noise = warp.from_lane(ptx.ordered("mov.u32 $0, %clock;", "=r", ()), 0) * 0x2545F491
+        ptx.ordered("@$2 nanosleep.u32 $1;", "=r,r,b", ((noise >> 8) & 0x7FFF, noise >> 26 == 0))
+    elif G.probe == "profile":
         layer = me.program * (G.shape.layers + 1) + (me.tag & (TAGS_PER_STEP - 1))
         cell = (me.mail + G.mail.stamps + layer * STAMPS + MOMENT).to(gl.int64)
         TEXT: gl.constexpr = "{ .reg .b64 t; mov.u64 t, %globaltimer; @$2 st.global.b64 [$1], t; }"

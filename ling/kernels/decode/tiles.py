@@ -46,7 +46,11 @@ def load(me: Thread, cursor: Cursor, matrix: Packed, tile: gl.tensor, T: gl.cons
         cursor = ring.fill(me, cursor, source, offset, size, G)
         if G.knobs & 2 and T.bits == 16 and T.blocks > 8:
             whole = matrix.data.to(gl.int64) + (tile.to(gl.int64) * 16 + (me.warp & 3) * 4) * (T.blocks * 128)
-            ptx.ordered("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; @$3 cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, policy; }", "=r,l,r,b", (whole, T.blocks * 512, (first == 0) & (me.lane == 0)))
+            ptx.ordered(
+                "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; @$3 cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, policy; }",
+                "=r,l,r,b",
+                (whole, T.blocks * 512, (first == 0) & (me.lane == 0)),
+            )
     return cursor
 
 

@@ -32,10 +32,10 @@ def config_of(name, **changes):
     return replace(ModelConfig.from_folder(SHAPES / name), **changes)
 
 
-def random_decoder(config, device, quantize=None, largest=None):
+def random_decoder(config, device, quantize=None, largest=None, shard=None):
     """Norms are not 1, and the embedding is small, so that a mistake anywhere moves the logits."""
     torch.manual_seed(0)
-    shard = Shard.of(config, tiled=True)
+    shard = shard or Shard.of(config, tiled=True)
     weights = load_weights(None, config, shard, device, torch.bfloat16, quantize, random=True)
     for norm in (weights.attention_norm, weights.mlp_norm, weights.final_norm, weights.qk_norm):
         if norm is not None:
@@ -78,15 +78,20 @@ class Rig:
         sampler = device_sampler(self.state, self.config.vocab_size, POSITIONS)
         self.kernel = megakernel(decoder, sampler, 16, **options)
 
-    def launch(self, rows, tables=None):
+    def describe(self, rows, tables=None):
+        self.kernel.launches.describe(rows, int(rows["budget"].max()), self.tables if tables is None else tables)
+
+    def collect(self):
         """Results [rows, steps] and logits [steps, rows, vocabulary]."""
-        steps = int(rows["budget"].max())
-        self.kernel.launches.describe(rows, steps, self.tables if tables is None else tables)
-        self.kernel.run(len(rows), self.cache)
         results, _ = self.kernel.launches.fetch()
-        logits = self.kernel.logits[: steps * len(rows), : self.config.vocab_size].clone()
+        logits = self.kernel.logits[: results.size, : self.config.vocab_size].clone()
         logits.sum().item()  # waits for the device
-        return results.copy(), logits.view(steps, len(rows), -1)
+        return results.copy(), logits.view(*results.shape[::-1], -1)
+
+    def launch(self, rows, tables=None):
+        self.describe(rows, tables)
+        self.kernel.run(len(rows), self.cache)
+        return self.collect()
 
     def step(self):
         return self.launch(greedy_rows(self.tokens, self.contexts))

@@ -1,0 +1,95 @@
+"""The server on a GPU against the PyTorch decoder in float32, on the tiny checkpoint."""
+
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from ling.engine.gpu.check import check_kernels
+from ling.model.config import ModelConfig, Shard
+from ling.model.decoder import Decoder
+from ling.model.loader import load_weights
+from ling.model.sequence import Reader
+from tests.kernels.decode.rig import config_of
+from tests.servers import PATIENCE, ROOT, Server
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+CASES = json.loads((ROOT / "tests/fixtures/expected.json").read_text())["cases"]
+TWO_RANKS = ("--tp", 2, "--share-gpu")
+
+
+def complete(client, prompt, tokens, **options):
+    extra = {"ignore_eos": True, "return_token_ids": True}
+    return client.completions.create(
+        model="tiny", prompt=prompt, max_tokens=tokens, temperature=0, logprobs=1, extra_body=extra, **options
+    ).choices[0]
+
+
+def errors(decoder, prompt, choice):
+    """Of each generated token's log-probability."""
+    ids = prompt + choice.token_ids
+    logprobs = decoder.logits(Reader(decoder, len(ids)).read(ids[:-1])[len(prompt) - 1 :]).log_softmax(-1)
+    want = logprobs[range(len(logprobs)), choice.token_ids].numpy()
+    assert choice.logprobs.token_logprobs == [max(top.values()) for top in choice.logprobs.top_logprobs]
+    return np.abs(np.array(choice.logprobs.token_logprobs) - want)
+
+
+@pytest.mark.parametrize(
+    ("flags", "path", "tokens"),
+    [
+        ((), "the megakernel up to 16 rows", 200),
+        (TWO_RANKS, "the megakernel up to 16 rows", 8),
+        ((*TWO_RANKS, "--nccl-only"), "without the megakernel", 8),
+    ],
+    ids=["one rank", "peer memory", "nccl"],
+)
+def test_answers_agree_with_the_decoder(tiny_model, flags, path, tokens):
+    config = ModelConfig.from_folder(tiny_model)
+    shard = Shard.of(config)
+    decoder = Decoder(config, shard, load_weights(tiny_model, config, shard, "cpu", torch.float32))
+    limits = ("--memory-limit", "2GiB", "--max-batch-size", 24)
+    with Server("--model", tiny_model, "--served-model-name", "tiny", *limits, *flags) as server:
+        assert path in server.log
+        client = server.client()
+        for prompts in [CASES[2]["prompt_ids"]], *([case["prompt_ids"] for case in CASES] * n for n in (1, 4)):
+            with ThreadPoolExecutor(len(prompts)) as pool:
+                choices = list(pool.map(lambda prompt: complete(client, prompt, tokens), prompts))
+            found = np.concatenate([errors(decoder, *pair) for pair in zip(prompts, choices, strict=True)])
+            print(f"{len(prompts)} streams: median error {np.median(found):.3f}")
+            assert np.median(found) < 0.05  # the official code in bf16 gives this, and a mistake 0.39 or more
+
+        chat = {"model": "tiny", "messages": CASES[2]["messages"], "max_tokens": tokens, "seed": 5, "top_p": 0.9}
+        client.chat.completions.create(**chat)  # so that both of the next find the same prefix in the cache
+        chunks = client.chat.completions.create(**chat, stream=True)
+        streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        assert streamed == client.chat.completions.create(**chat).choices[0].message.content
+
+        schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": ["a", 1]}}}
+        reply = client.chat.completions.create(**chat | {"max_tokens": 30}, response_format=schema)
+        assert json.loads(reply.choices[0].message.content) in ("a", 1)
+        assert server.terminate() == 0
+
+
+def test_the_doctors_check_passes():
+    assert check_kernels(config_of("granite"), None, "cuda") < 0.05
+
+
+def test_a_kernel_gives_up_on_a_peer_that_never_answers():
+    script = """if True:
+        import torch
+        from ling.engine.gpu.peers import looped_back
+        from ling.model.config import Shard
+        from tests.kernels.decode.rig import Rig, config_of, random_decoder
+        config = config_of("tiny", layers=1)
+        decoder = random_decoder(config, "cuda", shard=Shard.of(config, 2, 2))
+        peers = looped_back(decoder)
+        peers.outboxes[1] = peers.outboxes[0]
+        Rig(decoder, [3], peers=peers).step()
+    """
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode == 1
+    assert "CUDA error" in result.stderr
