@@ -32,6 +32,8 @@ setup(
     extras_require={
         "test": [
             "aiohttp",
+            "compressed-tensors",
+            "gguf",
             "httpx",
             "hypothesis",
             "mypy",
