@@ -204,7 +204,7 @@ class Engine:
             runner, blocks, self.max_model_len = self._model.load()
             self._limits = Limits(self.config.vocab_size, self.max_model_len, tuple(self.tokenizer.stop_token_ids))
             cache = KVCacheManager(blocks, BLOCK_TOKENS)
-            scheduler = Scheduler(runner, cache, self._limits, self.settings.max_batch_size)
+            scheduler = Scheduler(runner, cache, self._limits, self.settings.max_batch_size, self._mesh.pp)
             master = Master(self.settings, self._mesh, runner, scheduler, self._deliver)
             with self._lock:
                 if self.state == "starting":

@@ -67,7 +67,8 @@ class Master:
         ahead = self._runner.launches_ahead
         plan = self.scheduler.plan()
         if plan:
-            if not (ahead and plan.batch.decoding):  # this launch keeps the host busy: no token waits behind it
+            only_queues = ahead and (plan.batch.decoding or self._mesh.pp > 1)
+            if not only_queues:  # this launch keeps the host busy, and no token should wait behind it
                 while any(earlier.batch.budgets.any() for earlier, _ in self._in_flight):
                     self._collect()
                     self._hand_out()

@@ -55,21 +55,20 @@ def _first_host(node_list: str) -> str:
 
 
 def wanted_ranks(settings: Settings) -> int:
-    """The ranks to start where no launcher has: `--ep` alone implies as many."""
-    return settings.tp or settings.ep or 1
+    """The ranks to start where no launcher has: `--ep` alone implies as large a `--tp`."""
+    return (settings.tp or settings.ep or 1) * settings.pp
 
 
 def split(settings: Settings, world: int) -> tuple[int, int]:
     """The sizes (tp, ep) for `world` ranks."""
-    if settings.pp != 1:
-        raise SettingsError("Pipeline stages are not supported. Leave out --pp, and split the model with --tp.")
-    if settings.tp not in (None, world):
+    tp = settings.tp or max(world // settings.pp, 1)
+    if tp * settings.pp != world:
         raise SettingsError(
-            f"--tp {settings.tp} needs {settings.tp} ranks, but this job has {world}. "
-            "Start that many, as `ling serve --tp N` does, or leave out --tp."
+            f"--tp {tp} with --pp {settings.pp} needs {tp * settings.pp} ranks, but this job has {world}. "
+            "Start that many, as `ling serve --tp N` does, or change the sizes."
         )
-    ep = settings.ep or world
-    if world % ep:
-        divisors = ", ".join(str(size) for size in range(1, world + 1) if world % size == 0)
-        raise SettingsError(f"--ep {ep} does not divide the {world} ranks. These do: {divisors}.")
-    return world, ep
+    ep = settings.ep or tp
+    if tp % ep:
+        divisors = ", ".join(str(size) for size in range(1, tp + 1) if tp % size == 0)
+        raise SettingsError(f"--ep {ep} does not divide --tp {tp}. These do: {divisors}.")
+    return tp, ep

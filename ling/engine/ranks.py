@@ -5,6 +5,7 @@ import os
 import re
 import socket
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
@@ -40,18 +41,23 @@ def join(settings: Settings, place: Placement, listener: socket.socket | None = 
     # From here on, a rank that refuses to start closes its connections, and the others stop at once.
     tp, ep = split(settings, place.world)
     device = _device(settings, place.local_rank)
-    control = group = dist.group.WORLD
-    hosts = Mesh(place.rank, tp, ep, control=control)
-    require_agreement(hosts, {"--device": device.type})
+    mesh = Mesh(place.rank, tp, ep, device, dist.group.WORLD, dist.group.WORLD, place.one_node, settings.pp)
+    require_agreement(mesh, {"--device": device.type, "--pp": settings.pp})
     if device.type == "cuda":
-        gpus = _gather_digests(hosts, [torch.cuda.get_device_properties(device).uuid])
+        if settings.pp > 1:
+            raise SettingsError("Pipeline stages run only on the CPU. Leave out --pp, and split the model with --tp.")
+        gpus = _gather_digests(mesh, [torch.cuda.get_device_properties(device).uuid])
         if len(gpus.unique(dim=0)) < place.world and not settings.share_gpu:
             raise SettingsError(
                 f"Some of the {place.world} ranks would share a GPU: this one sees {torch.cuda.device_count()}. "
                 "Start one rank for each GPU, or pass --share-gpu to test a split."
             )
-        group = dist.new_group(backend="nccl", timeout=_START_UP)  # while serving, the watchdog bounds its waits
-    return Mesh(place.rank, tp, ep, device, group, control, place.one_node)
+        # While serving, the watchdog bounds this group's waits. NCCL's own time-out would abort without a word.
+        return replace(mesh, group=dist.new_group(backend="nccl", timeout=_START_UP))
+    if settings.pp > 1:
+        stage, _ = dist.new_subgroups(tp, timeout=_START_UP)
+        return replace(mesh, group=stage, pipeline=dist.new_group(timeout=_START_UP))
+    return mesh
 
 
 def threads_for_a_rank(local_world: int) -> int:
@@ -61,8 +67,9 @@ def threads_for_a_rank(local_world: int) -> int:
 def end_start_up(mesh: Mesh, seconds: float) -> None:
     """Wait for every rank to be ready; from then on, no wait for another lasts longer than `seconds`."""
     mesh.smallest(0)
-    if mesh.control:
-        mesh.control.set_timeout(timedelta(seconds=seconds))
+    for group in (mesh.control, mesh.group if mesh.device.type == "cpu" else None):
+        if group:
+            group.set_timeout(timedelta(seconds=seconds))
 
 
 def require_agreement(mesh: Mesh, facts: Mapping[str, object]) -> None:

@@ -1,5 +1,6 @@
 """Decides what each launch computes, and turns what it produced into updates. No torch here."""
 
+import itertools
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -39,19 +40,20 @@ class Scheduler:
     on while a launch that uses it is in flight: the new holder's launches run after that one.
     """
 
-    def __init__(self, runner: Runner, cache: KVCacheManager, limits: Limits, max_rows: int) -> None:
+    def __init__(self, runner: Runner, cache: KVCacheManager, limits: Limits, max_rows: int, stages: int = 1) -> None:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()  # preempted ones first, then by arrival
         self.running: dict[Sequence, None] = {}  # oldest first
         self.updates: list[tuple[Sequence, Update]] = []  # the caller takes these
         self.totals = Totals()
         self.distinct_experts: float | None = None
-        self._runner = runner
+        self._runner, self._stages = runner, stages
         self._mask_words = -(-limits.vocabulary // 32)
         self._free_slots = list(reversed(range(max_rows)))
         self._tables = np.full((max_rows, cache.blocks_for(limits.context)), NULL_BLOCK, np.int32)  # by slot
         self._sampling = np.zeros(max_rows, SAMPLING)  # by slot
         self._in_flight = 0
+        self._turns = itertools.count(1)
         self._prompt_went_last = False
 
     def add(self, *sequences: Sequence) -> None:
@@ -220,6 +222,8 @@ class Scheduler:
         self.end(sequence, update)
 
     def _plan_decode(self, streams: list[Sequence]) -> Plan | None:
+        if self._stages > 1:
+            streams = self._one_stages_share(streams)
         # A grammar needs each token on the host. Its neighbours keep step with it, or it would crawl behind them.
         constrained = [s for s in streams if s.request.constraint]
         if any(s.scheduled >= len(s.tokens) for s in constrained):
@@ -242,6 +246,15 @@ class Scheduler:
             return None
         last = [s.tokens[s.scheduled] if s.scheduled < len(s.tokens) else CARRY for s in rows]
         return self._commit(rows, np.array(last, np.int32)[:, None], [1] * len(rows), budgets)
+
+    def _one_stages_share(self, streams: list[Sequence]) -> list[Sequence]:
+        """Streams take turns, so that every stage has a batch. Only those whose last token has come back can go."""
+        ready = sorted((s for s in streams if s.scheduled < len(s.tokens)), key=lambda s: s.turn)
+        chosen = set(ready[: -(-len(streams) // self._stages)])
+        turn = next(self._turns)
+        for sequence in chosen:
+            sequence.turn = turn
+        return [s for s in streams if s in chosen]
 
     def _make_room(self, sequence: Sequence, end: int) -> int:
         """Grow towards `end` positions, and return how many there is room for.

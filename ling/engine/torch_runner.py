@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -30,34 +31,39 @@ class TorchRunner:
     def steps_per_launch(self, rows: int, context: int) -> int:
         return 1
 
+    @torch.inference_mode()
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
-        outcome = self._compute(batch)
+        tokens = Tokens.from_batch(batch, "cpu", self._state.last_token)
+        outcome = self._sample(batch, tokens, self._decoder.forward(tokens, self._cache))
         return lambda: outcome
 
-    @torch.inference_mode()
-    def _compute(self, batch: Batch) -> Outcome:
-        decoder, state = self._decoder, self._state
+    def _sample(self, batch: Batch, tokens: Tokens, hidden: Tensor) -> Outcome:
+        decoder, state, outcome = self._decoder, self._state, blank_outcome(batch)
         for admission in batch.admissions:
             state.admit(admission)
-        tokens = Tokens.from_batch(batch, "cpu", state.last_token)
-        hidden = decoder.forward(tokens, self._cache)
-        prompt_scores = score_prompt(batch, hidden, decoder.logits, decoder.config.vocab_size)
-
-        shape, top = (len(batch.slots), 1), int(batch.sampling["top_logprobs"].max())
-        sampled = np.full(shape, PAD, np.int32)
-        scores = Scores(
-            np.zeros(shape, np.float32), np.zeros((*shape, top), np.int32), np.zeros((*shape, top), np.float32)
-        )
         rows = np.flatnonzero(batch.budgets)
         if len(rows):
             logits = decoder.logits(hidden[tokens.last[rows]])
             positions = (batch.positions + batch.lengths)[rows]
             masks = None if batch.masks is None else batch.masks[rows]
             chosen = sample(logits, state, batch.slots[rows], batch.sampling[rows], positions, self._token_count, masks)
-            sampled[rows, 0] = chosen
-            for name, values in vars(score(logits, chosen, top)).items():
-                getattr(scores, name)[rows] = values
-        return Outcome(sampled, (sampled[:, 0] != PAD).astype(np.int32), scores, prompt_scores)
+            outcome.tokens[rows, 0], outcome.counts[rows] = chosen, chosen != PAD
+            for name, values in vars(score(logits, chosen, outcome.scores.top_tokens.shape[-1])).items():
+                getattr(outcome.scores, name)[rows] = values
+        return replace(outcome, prompt_scores=score_prompt(batch, hidden, decoder.logits, decoder.config.vocab_size))
+
+
+def blank_outcome(batch: Batch) -> Outcome:
+    """No tokens, in arrays of the shapes that one step of `batch` fills."""
+    rows, top = len(batch.slots), int(batch.sampling["top_logprobs"].max())
+
+    def scores(*shape: int) -> Scores:
+        return Scores(
+            np.zeros(shape, np.float32), np.zeros((*shape, top), np.int32), np.zeros((*shape, top), np.float32)
+        )
+
+    prompt_scores = None if batch.scored is None else scores(*batch.scored.shape)
+    return Outcome(np.full((rows, 1), PAD, np.int32), np.zeros(rows, np.int32), scores(rows, 1), prompt_scores)
 
 
 def _untouched_zeros(like: Tensor) -> Tensor:

@@ -56,17 +56,20 @@ def load_app() -> Any:
         for listener in worker.sockets:
             if listener.sock.family != socket.AF_UNIX:
                 process.require_key_beyond_loopback(settings, listener.getsockname()[0])
-        for rank in range(1, world):
-            variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
-            variables |= {"MASTER_PORT": place.port}
-            env = os.environ | {name: str(value) for name, value in variables.items()} | {GUNICORN_MARK: "1"}
-            worker.ranks.append(subprocess.Popen([sys.executable, "-m", "ling", "serve"], env=env))
+        worker.ranks = [_start_rank(rank, place) for rank in range(1, world)]
         mesh = process.join_mesh(settings, place, rendezvous)
         from ling.server.front import build_app
 
         return build_app(settings, mesh)
     except Exception as error:
         process.leave(error)
+
+
+def _start_rank(rank: int, place: Placement) -> subprocess.Popen:
+    numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": place.world, "LOCAL_WORLD_SIZE": place.world}
+    numbers |= {"MASTER_PORT": place.port, GUNICORN_MARK: 1}
+    env = os.environ | process.rank_variables() | {name: str(number) for name, number in numbers.items()}
+    return subprocess.Popen([sys.executable, "-m", "ling", "serve"], env=env)
 
 
 def on_starting(arbiter: Any) -> None:

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import psutil
@@ -34,6 +35,12 @@ def set_up_log(settings: Settings, place: Placement) -> None:
 def die_with_parent() -> None:
     """Have Linux kill this process, even a frozen one, when the launcher that started it is gone."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def rank_variables() -> dict[str, str]:
+    """With these, `python -m ling` finds this very package, whatever the working directory holds."""
+    paths = [*filter(None, [os.environ.get("PYTHONPATH")]), str(Path(__file__).parents[2])]
+    return {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def join_mesh(settings: Settings, place: Placement, listener: socket.socket | None = None) -> "Mesh":

@@ -22,6 +22,7 @@ def run_ranks(settings: Settings, ranks: int, argv: list[str]) -> int:
 
     from ling.engine.ranks import threads_for_a_rank
 
+    os.environ.update(process.rank_variables())
     os.environ.setdefault("OMP_NUM_THREADS", str(threads_for_a_rank(ranks)))  # torchrun's choice is 1
     if settings.log_level != "debug":
         logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)  # each rank reports its own failure

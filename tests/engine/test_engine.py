@@ -224,7 +224,7 @@ def test_a_launch_that_never_ends_breaks_the_engine(tiny_model, gate, monkeypatc
         ({"memory_limit": 700 * 2**20, "max_model_len": 30_000}, "the KV cache has room for"),
         ({"max_model_len": 40_000}, "this model's is 32768"),
         ({"tp": 2}, "needs 2 ranks, but this job has 1"),
-        ({"pp": 2}, "Pipeline stages are not supported"),
+        ({"pp": 2}, "--tp 1 with --pp 2 needs 2 ranks"),
     ],
 )
 def test_impossible_settings_are_refused_before_loading(tiny_model, settings, reason):

@@ -43,11 +43,11 @@ events = st.one_of(
     st.lists(events, min_size=6, max_size=30),
     st.sampled_from([8, 9, 12, 40]),
     st.sampled_from([1, 3, 6]),
-    st.sampled_from([(1, 0), (1, 1), (5, 1), (20, 1), (5, 2)]),
+    st.sampled_from([(1, 0, 1), (1, 1, 1), (5, 1, 1), (20, 1, 1), (5, 2, 1), (1, 2, 3)]),
     st.sampled_from([10, 64]),
 )
 def test_any_history_leaks_no_block_and_changes_no_answer(history, blocks, rows, launches, prompt_tokens):
-    rig = Rig(blocks, rows, steps=launches[0], ahead=launches[1], prompt_tokens=prompt_tokens)
+    rig = Rig(blocks, rows, steps=launches[0], ahead=launches[1], stages=launches[2], prompt_tokens=prompt_tokens)
     sequences, cancelled = [], set()
     for event, value in history:
         if event == "arrive":
@@ -138,6 +138,20 @@ def test_streams_pause_for_one_small_prompt_batch_at_most():
     rig.finish()
     assert all(first.decoding or second.decoding for first, second in itertools.pairwise(rig.runner.batches))
     assert max(batch.lengths.sum() for batch in rig.runner.batches if not batch.decoding) == 16
+
+
+def test_pipeline_stages_each_get_a_share_of_the_streams():
+    rig = Rig(rows=6, stages=3, ahead=2, steps=1)
+    for seed in range(6):
+        rig.submit(text(seed, 5), max_tokens=4, ignore_eos=True)
+    rig.finish()
+    assert [batch.slots.tolist() for batch in rig.runner.batches[1:7]] == [[0, 1], [2, 3], [4, 5]] * 2
+    assert [event for event in rig.runner.events if event != "deliver"][2:8] == ["decode"] * 3 + [
+        "collect",
+        "decode",
+        "collect",
+    ]
+    assert all(CARRY not in batch.tokens for batch in rig.runner.batches)
 
 
 def test_prompts_share_a_left_padded_batch_of_bounded_area():

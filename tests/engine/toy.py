@@ -144,12 +144,13 @@ def _no_scores(shape):
 class Rig:
     """The real master loop, scheduler and cache on the toy, turned by hand."""
 
-    def __init__(self, blocks=64, rows=4, settings=None, **runner_options):
+    def __init__(self, blocks=64, rows=4, settings=None, stages=1, **runner_options):
         self.runner = ToyRunner(blocks, **runner_options)
         self.cache = KVCacheManager(blocks, BLOCK_TOKENS)
         self.limits = Limits(VOCABULARY, (blocks - 1) * BLOCK_TOKENS, (EOS,))
-        self.scheduler = Scheduler(self.runner, self.cache, self.limits, rows)
-        self.master = Master(settings or Settings(), Mesh(), self.runner, self.scheduler, self._deliver)
+        self.scheduler = Scheduler(self.runner, self.cache, self.limits, rows, stages)
+        self.master = Master(settings or Settings(), Mesh(pp=stages), self.runner, self.scheduler, self._deliver)
+        self.master._send = lambda info: None  # there is no other rank to tell
         self.updates = {}
 
     def submit(self, prompt, salt=None, constraint=None, pin=False, **params):

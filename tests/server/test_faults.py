@@ -23,10 +23,12 @@ def two_ranks(env, *flags, second_flags=(), ready=True):
         yield front, worker
 
 
-@pytest.mark.parametrize("busy", [False, True], ids=["idle", "generating"])
-@pytest.mark.parametrize("fault", ["kill", "suspend"])
-def test_a_lost_worker_fails_open_requests_and_ends_rank_0(env, fault, busy):
-    with two_ranks(env, "--rank-timeout", 4) as (front, worker):
+@pytest.mark.parametrize(
+    ("fault", "busy", "stages"),
+    [("kill", False, 1), ("kill", True, 1), ("suspend", False, 1), ("suspend", True, 1), ("suspend", True, 2)],
+)
+def test_a_lost_worker_fails_open_requests_and_ends_rank_0(env, fault, busy, stages):
+    with two_ranks(env, "--rank-timeout", 4, "--pp", stages) as (front, worker):
         stream = begin_stream(front, 10_000) if busy else None
         getattr(worker.processes()[0], fault)()
         if stream:

@@ -51,6 +51,19 @@ def test_tp_starts_its_own_ranks_and_drains_them_on_sigterm(env):
         assert server.wait() == 0
 
 
+def test_pipeline_stages_answer_and_score_as_one_rank_does(env, tiny_server):
+    def reply(server):
+        options = {"prompt": [[7] * 40, [8, 9]], "echo": True, "logprobs": 2, "seed": 1, "presence_penalty": 1}
+        return [choice.logprobs for choice in server.client().completions.create(model="tiny", **options).choices]
+
+    with Server("--tp", 2, "--pp", 2, env=env) as server:
+        assert_reference_answers(server)
+        for staged, alone in zip(reply(server), reply(tiny_server), strict=True):
+            assert staged.tokens == alone.tokens
+            assert staged.token_logprobs[1:] == pytest.approx(alone.token_logprobs[1:], abs=1e-3)
+        assert server.terminate() == 0
+
+
 def test_killing_the_front_process_leaves_no_rank(env):
     with Server("--tp", 2, env=env) as server:
         server.processes()[-1].suspend()
