@@ -67,7 +67,7 @@ def search_scales(
     units: int,
     smallest: float,
 ) -> None:
-    """Fill int8 `codes` and bf16 `scales` [rows, row_groups] from `groups` [rows, row_groups, columns]. All are contiguous."""
+    """Fill int8 `codes` and bf16 `scales` from `groups` [rows, groups of a row, columns]. All are contiguous."""
     rows, row_groups, columns = groups.shape
     count = rows * row_groups
     tile = _TILE_WEIGHTS // columns

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-Quantize = Literal["int4", "int8"]
+Quantize = str  # "int4" or "int8"
 
 LING, GRANITE, LLAMA = "BailingMoeV2ForCausalLM", "GraniteMoeForCausalLM", "LlamaForCausalLM"
 TILE_ROWS, TILE_COLUMNS = 16, 64  # the block in which kernels read a matrix

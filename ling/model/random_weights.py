@@ -6,6 +6,7 @@ and a GPU draw different numbers.
 
 import zlib
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -29,19 +30,25 @@ class RandomSource:
         if first.role == "norm":
             return values.fill_(1), None
         generator = torch.Generator(self.device)
+
+        def draw(tensor: Stored, tile: range, out: Tensor) -> Tensor:
+            generator.manual_seed(zlib.crc32(f"{tensor.name}/{tile.start}".encode()))
+            return out.normal_(0, _DEVIATIONS[tensor.role], generator=generator)
+
+        @lru_cache(2)  # neighbouring spans often lie in one tile
+        def whole_tile(tensor: Stored, tile: range) -> Tensor:
+            return draw(tensor, tile, values.new_empty(len(tile), values.shape[1]))
+
+        tile_rows = max(1, _TILE_WEIGHTS // values.shape[1])
         for span, part in zip(spans, values.split(sizes), strict=True):
-            _draw(span.tensor, span.rows, part, generator)
+            rows = span.rows
+            for start in range(rows.start - rows.start % tile_rows, rows.stop, tile_rows):
+                tile = span.tensor.whole.rows[start : start + tile_rows]
+                low, high = max(start, rows.start), min(tile.stop, rows.stop)
+                if tile == rows:
+                    draw(span.tensor, tile, part)
+                else:
+                    part[low - rows.start : high - rows.start] = whole_tile(span.tensor, tile)[
+                        low - start : high - start
+                    ]
         return values, None
-
-
-def _draw(tensor: Stored, rows: range, out: Tensor, generator: torch.Generator) -> None:
-    tile_rows, deviation = max(1, _TILE_WEIGHTS // tensor.shape[-1]), _DEVIATIONS[tensor.role]
-    for start in range(rows.start - rows.start % tile_rows, rows.stop, tile_rows):
-        tile = tensor.whole.rows[start : start + tile_rows]
-        generator.manual_seed(zlib.crc32(f"{tensor.name}/{start}".encode()))
-        if tile == rows:
-            out.normal_(0, deviation, generator=generator)
-            return
-        drawn = out.new_empty(len(tile), out.shape[1]).normal_(0, deviation, generator=generator)
-        low, high = max(start, rows.start), min(tile.stop, rows.stop)
-        out[low - rows.start : high - rows.start] = drawn[low - start : high - start]

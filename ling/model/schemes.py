@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ling.model.config import ModelConfig, ModelError, Quantize
+from ling.model.config import ModelConfig, ModelError, Quantize, possible_splits
 
 UNQUANTIZED = 16  # `bits` of a matrix in any floating-point type
 GROUP_COLUMNS = {4: 32, 8: 64}  # columns that share a scale, by bits
@@ -17,6 +17,13 @@ def matrix_bits(config: ModelConfig, quantize: Quantize | None) -> tuple[int, in
             "Leave --quantize out, or name the original checkpoint."
         )
     return _BITS[config.stored_quantize or quantize]
+
+
+def precisions(config: ModelConfig) -> dict[str, str | None]:
+    """The precisions at which a model can be served, the most exact first, each with its value of --quantize."""
+    if config.stored_quantize:
+        return {config.stored_quantize: None}
+    return {quantize or "bfloat16": quantize for quantize in _BITS if not quantize or possible_splits(config, True)}
 
 
 def describe_scheme(quantize: Quantize) -> dict[str, Any]:

@@ -1,0 +1,265 @@
+"""Find the split and precision at which a model fits, for this machine or for GPUs that you describe.
+
+Only config.json is read, and the sums are the server's own.
+
+examples:
+  ling plan --model inclusionAI/Ling-mini-2.0
+  ling plan --model inclusionAI/Ling-flash-2.0 --gpus 4 --gpu h100
+  ling plan --model inclusionAI/Ling-1T --gpus 16 --gpu-memory 96GiB --bandwidth 4000
+"""
+
+import argparse
+import json
+import shlex
+from dataclasses import asdict, dataclass, replace
+
+from ling.batch import BLOCK_TOKENS
+from ling.engine import budget
+from ling.model.config import ModelConfig, Shard, possible_splits
+from ling.model.hub import read_config
+from ling.model.memory import kv_block_bytes, step_bytes, weight_bytes
+from ling.model.schemes import matrix_bits, precisions
+from ling.settings import (
+    CPU_MODEL,
+    GPU_MODEL,
+    Settings,
+    SettingsError,
+    add_flags,
+    flag_name,
+    from_args,
+    number,
+    parse_size,
+)
+
+# MiB as nvidia-smi shows them, and GB/s from the maker. The data-centre cards are the SXM ones.
+CARDS = {
+    "h100": (81559, 3350),
+    "h200": (143771, 4800),
+    "a100-80gb": (81920, 2039),
+    "a100-40gb": (40960, 1555),
+    "l40s": (46068, 864),
+    "rtx5090": (32607, 1792),
+    "rtx4090": (24564, 1008),
+    "rtx3090": (24576, 936),
+}
+SPEED_CONTEXT = 1024  # tokens that a row holds where the speed limit is worked out
+_DRIVER_BYTES = 2**30  # of a card's memory that a new process does not find free: the driver's, and its own context
+_ENOUGH_CONTEXT = 32768  # beyond which precision counts for more than context
+_PASSED_ON = ("max_batch_size", "max_model_len")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    gpus: int  # 0 for the CPU
+    gpus_per_node: int
+    free_bytes: int  # on each
+    bytes_per_second: float | None
+
+
+@dataclass(frozen=True)
+class Option:
+    """Sizes are one rank's."""
+
+    precision: str
+    tp: int
+    ep: int
+    fits: bool
+    weight_bytes: int
+    scratch_bytes: int
+    cache_bytes: int
+    total_bytes: int
+    limit_bytes: int
+    cache_tokens: int
+    context: int  # the longest that the cache holds, up to the one wanted
+    rows: int  # that hold such a context at once
+    speed_limit: float | None  # tokens a second for one row, from bandwidth alone
+    command: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, ["model", "quantize", "tp", "ep", "memory_limit", *_PASSED_ON])
+    described = parser.add_argument_group("GPUs to plan for (default: this machine's, or else its CPU)")
+    described.add_argument("--gpus", type=number(int, 1), metavar="N", help="how many (default: those present, or 1)")
+    described.add_argument("--gpu", type=_card_name, metavar="NAME", help=f"a known card: {', '.join(CARDS)}")
+    described.add_argument("--gpu-memory", type=parse_size, metavar="SIZE", help="of each, such as 24GiB")
+    described.add_argument("--bandwidth", type=number(float, 1, 1e6), metavar="GB/S", help="of each one's memory")
+    described.add_argument("--gpus-per-node", type=number(int, 1), metavar="N", help="(default: 8)")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def _card_name(text: str) -> str:
+    letters = "".join(filter(str.isalnum, text.lower())).removeprefix("nvidia").removeprefix("geforce")
+    matches = [name for name in CARDS if letters in (name.replace("-", ""), name.removeprefix("rtx"))]
+    if not matches:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not one of {', '.join(CARDS)}; describe it with --gpu-memory and --bandwidth"
+        )
+    return matches[0]
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = from_args(args)
+    hardware = _hardware(args, settings)
+    settings = replace(settings, model=settings.model or (GPU_MODEL if hardware.gpus else CPU_MODEL))
+    config = read_config(str(settings.model))
+    if (settings.max_model_len or 0) > config.max_positions:
+        raise SettingsError(f"--max-model-len is {settings.max_model_len}, but this model's is {config.max_positions}.")
+    options = list_options(config, settings, hardware)
+    best = recommend(options)
+    if args.json:
+        report = {"model": settings.model, "hardware": asdict(hardware), "options": list(map(asdict, options))}
+        print(json.dumps(report | {"recommended": asdict(best) if best else None}, indent=2))
+    else:
+        print(_describe(settings, hardware, options), flush=True)
+        if best:
+            print(f"\nRun it with:\n  {best.command}")
+    if best is None:
+        raise SettingsError(f"The model does not fit. {_remedy(config, settings, hardware)}")
+    return 0
+
+
+def _hardware(args: argparse.Namespace, settings: Settings) -> Hardware:
+    bandwidth = args.bandwidth and args.bandwidth * 1e9
+    if args.gpu or args.gpu_memory:
+        mebibytes, rate = CARDS.get(args.gpu, (0, 0))
+        free = max(0, (args.gpu_memory or mebibytes * 2**20) - _DRIVER_BYTES)
+        gpus = args.gpus or settings.tp or settings.ep or 1
+        return Hardware(args.gpu or "GPU", gpus, args.gpus_per_node or 8, free, bandwidth or rate * 1e9 or None)
+    import psutil
+    import torch
+
+    present = torch.cuda.device_count()
+    if not present:
+        if args.gpus:
+            raise SettingsError("This machine has no GPU. Describe the cards with --gpu or --gpu-memory.")
+        return Hardware("CPU", 0, 1, psutil.virtual_memory().total, bandwidth)
+    gpus, card = args.gpus or present, torch.cuda.get_device_properties(0)
+    free = min(torch.cuda.mem_get_info(index)[0] for index in range(min(gpus, present)))
+    bandwidth = bandwidth or card.memory_clock_rate * 1e3 * card.memory_bus_width / 4
+    return Hardware(card.name, gpus, args.gpus_per_node or present, free, bandwidth)
+
+
+def list_options(config: ModelConfig, settings: Settings, hardware: Hardware) -> list[Option]:
+    """The most exact precision first, then the fewest ranks."""
+    ranks, on_gpu = max(hardware.gpus, 1), hardware.gpus > 0
+    if (wanted := settings.tp or settings.ep or 1) > ranks:
+        raise SettingsError(
+            f"That split needs {wanted} GPUs, not {hardware.gpus}. Describe them with --gpus and --gpu."
+        )
+    matrix_bits(config, settings.quantize)  # refuses to quantise twice
+    options = []
+    for precision, quantize in precisions(config).items():
+        if settings.quantize in (None, precision):
+            splits = possible_splits(config, tiled=on_gpu or precision != "bfloat16")
+            # For each tp the largest ep wins, as it does in the server.
+            chosen = {
+                tp: ep for tp, ep in splits if tp <= ranks and settings.tp in (None, tp) and settings.ep in (None, ep)
+            }
+            options += [
+                _option(config, Shard.of(config, tp, ep), precision, replace(settings, quantize=quantize), hardware)
+                for tp, ep in chosen.items()
+                if tp <= hardware.gpus_per_node or tp % hardware.gpus_per_node == 0
+            ]
+    if not options:
+        Shard.of(config, wanted, settings.ep or wanted, tiled=on_gpu or bool(settings.quantize))  # says what would work
+        raise SettingsError(f"{wanted} ranks do not fill whole nodes of {hardware.gpus_per_node} GPUs.")
+    return options
+
+
+def _option(config: ModelConfig, shard: Shard, precision: str, settings: Settings, hardware: Hardware) -> Option:
+    itemsize = 2 if hardware.gpus or config.stored_dtype == "bfloat16" else 4
+    weights, block = weight_bytes(config, shard, itemsize, settings.quantize), kv_block_bytes(config, shard, itemsize)
+    if hardware.gpus:
+        from ling.engine.gpu.memory import scratch_bytes
+
+        scratch = scratch_bytes(config, shard, settings.max_batch_size)
+        limit = budget.gpu_limit(settings, hardware.free_bytes)
+    else:
+        scratch = budget.slot_bytes(config, settings.max_batch_size) + budget.CPU_RUNTIME_BYTES
+        limit = settings.memory_limit or min(weights + scratch + budget.CPU_CACHE_BYTES, hardware.free_bytes)
+    try:
+        blocks = budget.cache_blocks(limit, weights + scratch, block)
+        context = budget.fitted_context(settings, settings.max_model_len or config.max_positions, blocks)
+    except SettingsError:
+        blocks = context = 0
+    read = step_bytes(config, shard, itemsize, settings.quantize) + SPEED_CONTEXT * block // BLOCK_TOKENS
+    return Option(
+        precision="float32" if (precision, itemsize) == ("bfloat16", 4) else precision,
+        tp=shard.tp,
+        ep=shard.ep,
+        fits=blocks > 0,
+        weight_bytes=weights,
+        scratch_bytes=scratch,
+        cache_bytes=blocks * block,
+        total_bytes=weights + scratch + blocks * block,
+        limit_bytes=limit,
+        cache_tokens=max(0, blocks - 1) * BLOCK_TOKENS,
+        context=context,
+        rows=min(settings.max_batch_size, (blocks - 1) // -(-context // BLOCK_TOKENS)) if blocks else 0,
+        speed_limit=hardware.bytes_per_second and hardware.bytes_per_second / read,
+        command=_command(settings, shard, hardware),
+    )
+
+
+def _command(settings: Settings, shard: Shard, hardware: Hardware) -> str:
+    flags: dict[str, object] = {"model": settings.model, "quantize": settings.quantize}
+    if shard.tp > 1:
+        flags |= {"tp": shard.tp, "ep": shard.ep}
+    flags |= {
+        name: getattr(settings, name) for name in _PASSED_ON if getattr(settings, name) != getattr(Settings, name)
+    }
+    if settings.memory_limit:
+        flags["memory_limit"] = f"{settings.memory_limit / 2**30:.10g}GiB"
+    words = [
+        "ling",
+        "serve",
+        *(word for name, value in flags.items() if value for word in (flag_name(name), str(value))),
+    ]
+    if shard.tp > (each := hardware.gpus_per_node):
+        nodes = [f"--nodes={shard.tp // each}", f"--ntasks-per-node={each}", f"--gpus-per-node={each}"]
+        words = ["srun", *nodes, "--gpu-bind=none", "--kill-on-bad-exit=1", *words]
+    return shlex.join(words)
+
+
+def recommend(options: list[Option]) -> Option | None:
+    """The most exact precision, on the fewest ranks, that holds a long context; failing that, the longest context."""
+    return max((o for o in options if o.fits), key=lambda option: min(option.context, _ENOUGH_CONTEXT), default=None)
+
+
+def _remedy(config: ModelConfig, settings: Settings, hardware: Hardware) -> str:
+    def fewest_ranks(settings: Settings, hardware: Hardware) -> Option | None:
+        options = list_options(config, settings, hardware)
+        return min((option for option in options if option.fits), key=lambda option: option.tp, default=None)
+
+    if found := fewest_ranks(replace(settings, memory_limit=hardware.free_bytes), hardware):
+        return f"It would in {found.precision} with --memory-limit {hardware.free_bytes // 2**20}MiB, all that is free."
+    any_split = replace(settings, tp=None, ep=None, quantize=None)
+    if hardware.gpus and (found := fewest_ranks(any_split, replace(hardware, gpus=config.heads))):
+        return f"It would on {found.tp} of these GPUs, in {found.precision}."
+    return "It needs more memory, or a smaller --max-model-len or --max-batch-size."
+
+
+def _describe(settings: Settings, hardware: Hardware, options: list[Option]) -> str:
+    rows = [["Precision", "tp/ep", "Weights", "Scratch", "Cache", "Total", "Tokens", "Context", "Rows", "Limit"]]
+    largest = {option.precision: option for option in options}
+    for o in options:
+        sizes = [f"{size / 2**30:.1f}" for size in (o.weight_bytes, o.scratch_bytes, o.cache_bytes, o.total_bytes)]
+        start = [o.precision, f"{o.tp}/{o.ep}", *sizes]
+        if o.fits:
+            speed = f"{o.speed_limit:,.0f}" if o.speed_limit else "-"
+            rows.append([*start, f"{o.cache_tokens:,}", f"{o.context:,}", str(o.rows), speed])
+        elif o is largest[o.precision]:
+            rows.append([*start, "no room", "-", "-", "-"])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+    place = f"the CPU, with {hardware.free_bytes / 2**30:.1f} GiB"
+    if hardware.gpus:
+        limit = budget.gpu_limit(settings, hardware.free_bytes)
+        place = f"{hardware.gpus} x {hardware.name}, taking up to {limit / 2**30:.1f} GiB of each"
+    legend = (
+        "Sizes are GiB on each rank. The cache holds Tokens, which is Rows requests of\n"
+        "Context tokens. Limit is the tokens a second that memory bandwidth allows for\n"
+        f"one request of {SPEED_CONTEXT:,} tokens; real speeds are lower."
+    )
+    return "\n".join([f"{settings.model} on {place}", "", *table, "", legend])
