@@ -45,7 +45,7 @@ class Generation(Response):
         self._weight = 1 + (params.logprobs or 0)  # of a token, in memory and in time to write
         self._open = len(writer.choices)
         self._last_read = [arrival] * self._open
-        self._waiter: asyncio.Future[None] | None = None
+        self._woken = asyncio.Event()
         self._failure: Exception | None = None
         self._keep_alive: asyncio.TimerHandle | None = None
         self._keep_alive_due = False
@@ -123,6 +123,9 @@ class Generation(Response):
     async def _read(self) -> list[tuple[Choice, Delta]]:
         """Wait for news. Gives none if it is time for a keep-alive comment."""
         while True:
+            # Only the loop sets this, so however fast the engine is, other requests get their turn.
+            await self._woken.wait()
+            self._woken.clear()
             if self._failure:
                 raise self._failure
             self._posted, self._unread = False, 0  # before reading, so that a later update posts again
@@ -130,8 +133,6 @@ class Generation(Response):
             if news or self._keep_alive_due:
                 self._keep_alive_due = False
                 return news
-            self._waiter = self._pacer.loop.create_future()
-            await self._waiter
 
     def _read_choice(self, choice: Choice) -> Delta:
         delta = choice.read()
@@ -162,8 +163,8 @@ class Generation(Response):
             self._pacer.post(self._wake, urgent)
 
     def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        if not self._woken.is_set():
+            self._woken.set()
         elif self._stream and self._unread > limits.UNREAD_TOKENS and not self._failure:
             self._fail(ApiError(400, "The stream was not read, so its generation was stopped.", code="slow_reader"))
 

@@ -7,6 +7,7 @@ SAMPLES = 128  # n
 CHOICES = 1024  # prompts times n
 STOP_STRINGS = 64
 STOP_STRING_CHARACTERS = 1024
+LISTED_TOKENS = 2**16  # in logit_bias or stop_token_ids
 TOP_LOGPROBS = 20
 TOOLS = 512
 SCHEMA_DEPTH = 64  # levels of JSON, of which a nested object takes two

@@ -65,6 +65,12 @@ def _arguments(given: Any) -> Any:
         return given
 
 
+def _few_biases(given: Any) -> Any:
+    if isinstance(given, dict) and len(given) > limits.LISTED_TOKENS:
+        raise ValueError(f"Should have at most {limits.LISTED_TOKENS} entries")
+    return given
+
+
 def _within_limits(schema: dict[str, Any]) -> dict[str, Any]:
     level: list[Any] = [schema]
     values = 0
@@ -176,9 +182,10 @@ class GenerationRequest(ModelRequest):
     repetition_penalty: float | None = Field(None, gt=0)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default_factory=dict, fail_fast=True
-    )
+    logit_bias: Annotated[
+        dict[Annotated[int, Field(ge=0, lt=2**31)], Annotated[float, Field(ge=-100, le=100)]],
+        BeforeValidator(_few_biases),
+    ] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     n: int = Field(1, ge=1, le=limits.SAMPLES)
     stop: Annotated[
@@ -186,7 +193,7 @@ class GenerationRequest(ModelRequest):
         Field(max_length=limits.STOP_STRINGS),
         BeforeValidator(lambda given: [given] if isinstance(given, str) else given, str | list[str]),
     ] = []
-    stop_token_ids: Items[TokenId] = []
+    stop_token_ids: Items[TokenId] = Field([], max_length=limits.LISTED_TOKENS)
     ignore_eos: bool = False
     return_token_ids: bool = False
     stream: bool = False

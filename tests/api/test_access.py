@@ -1,5 +1,6 @@
 import pytest
 
+from ling.api import app
 from tests.api.scripted import HI, ScriptedEngine, Served
 
 FRIEND = "https://chat.example"
@@ -27,10 +28,16 @@ def test_only_health_and_metrics_answer_without_the_key(guarded, headers):
     assert guarded.engine.requests == []
 
 
-def test_the_chat_page_needs_no_key(guarded):
-    page = guarded.http.get("/")
-    assert page.status_code == 200 and page.headers["content-type"].startswith("text/html")
-    assert "default-src 'self'" in page.headers["content-security-policy"]
+def test_the_chat_page_s_files_need_no_key_and_nothing_beside_them_is_served(tokenizer, tmp_path, monkeypatch):
+    for name in ("index.html", "app.js", "__init__.py"):
+        (tmp_path / name).write_text(name)
+    monkeypatch.setattr(app, "WEB_FOLDER", tmp_path)
+    with Served(ScriptedEngine(tokenizer), api_key="user-key") as served:
+        page = served.http.get("/")
+        assert page.text == "index.html" and page.headers["content-type"].startswith("text/html")
+        assert "default-src 'self'" in page.headers["content-security-policy"]
+        assert served.http.get("/app.js").text == "app.js"
+        assert served.http.get("/__init__.py", headers=bearer("user-key")).status_code == 404
 
 
 @pytest.mark.parametrize("path", ["/admin/cache", "/v1/admin/cache"])

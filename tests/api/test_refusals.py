@@ -58,6 +58,7 @@ def nested(depth):
         ("stop", [1]),
         ("logit_bias", {"hello": 1}),
         ("logit_bias", {"1": 101}),
+        ("logit_bias", dict.fromkeys(range(limits.LISTED_TOKENS + 1), 1)),
         ("top_logprobs", 21),
         ("top_logprobs", 2),
         ("messages", []),

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, decoders, models, pre_tokenizers, processors
 
 from ling.text import encoder
+from ling.text.grammar import GrammarCompiler
 from ling.text.tokenizer import Tokenizer, load_tokenizer
 
 PUBLISHED = ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"]
@@ -87,7 +88,7 @@ def test_a_sentencepiece_vocabulary_with_bos_and_an_unflagged_tag():
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, [(space, "a")], unk_token="<unk>", byte_fallback=True))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    backend.decoder = decoders.Metaspace()
+    backend.decoder = decoders.Sequence([decoders.Replace(space, " "), decoders.ByteFallback(), decoders.Fuse()])
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     backend.add_special_tokens(["<s>"])
     backend.add_tokens([AddedToken("<t>", normalized=True)])
@@ -97,6 +98,7 @@ def test_a_sentencepiece_vocabulary_with_bos_and_an_unflagged_tag():
     template = "{{ bos_token }}{% generation %}{{ messages[0].content }}{% endgeneration %}<t>"
     tokenizer = Tokenizer(backend, chat_template=template, named_tokens={"bos_token": "<s>"})
     assert tokenizer.encode(long_text) == expected
+    assert GrammarCompiler(tokenizer)
     tokens = encode_chat(tokenizer, [{"role": "user", "content": " a<t>\xe9"}])
     assert tokens == [0, 3, 4, 5, 6, 7, 8, 10]
     assert b"".join(tokenizer.shown_bytes[token] for token in tokens).decode() == " a<t>\xe9"
