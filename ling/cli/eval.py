@@ -55,8 +55,13 @@ def run(args: argparse.Namespace) -> None:
 
     flags = from_args(args)
     settings = Settings(flags.model, device=flags.device, dtype=flags.dtype, quantize=flags.quantize, max_batch_size=1)
-    runs = [(each, Model(each, lone_mesh(each))) for each in (settings, *_baseline(settings, args.baseline))]
-    model = runs[0][1]
+    model = Model(settings, lone_mesh(settings))
+    try:
+        baselines = [(each, Model(each, lone_mesh(each))) for each in _baseline(settings, args.baseline)]
+    except ValueError as error:
+        choices = f"{', '.join(_PRECISIONS)}, a checkpoint, or none"
+        raise SettingsError(f"The baseline cannot run; --baseline may be {choices}. {error}") from None
+    runs = [(settings, model), *baselines]
     if model.config.stored_quantize and len(runs) > 1 and runs[1][1].name == model.name:
         raise SettingsError(
             f"{model.name} is already {model.config.stored_quantize}. Give --baseline the original checkpoint."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-Quantize = str  # "int4" or "int8"
+Quantize = Literal["int4", "int8"]
 
 LING, GRANITE, LLAMA = "BailingMoeV2ForCausalLM", "GraniteMoeForCausalLM", "LlamaForCausalLM"
 TILE_ROWS, TILE_COLUMNS = 16, 64  # the block in which kernels read a matrix
@@ -28,6 +28,16 @@ class Yarn:
     truncate: bool = True
 
 
+@dataclass(frozen=True)
+class Llama3Rope:
+    """Pairs that turn fewer than `slow_turns` times in the original context are slowed by `factor`."""
+
+    factor: float
+    original_positions: int
+    slow_turns: float
+    fast_turns: float  # from here up they are left alone
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     architecture: str
@@ -40,6 +50,7 @@ class ModelConfig:
     rotary_dim: int
     rope_theta: float
     yarn: Yarn | None = None
+    llama3_rope: Llama3Rope | None = None
     qk_norm: bool = False
     norm_eps: float
     score_scale: float

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ling.model.config import GRANITE, LING, LLAMA, ModelConfig, ModelError, Yarn
+from ling.model.config import GRANITE, LING, LLAMA, Llama3Rope, ModelConfig, ModelError, Yarn
 from ling.model.schemes import stored_scheme
 
 Raw = dict[str, Any]
@@ -35,7 +35,8 @@ def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
         raise ModelError(f"rope_scaling must be an object or null, not {rope!r}.")
     rope = raw | rope
     positions = _count(raw, "max_position_embeddings")
-    yarn = _yarn(rope, positions)
+    scaling = _rope_scaling(rope, positions)
+    yarn = scaling if isinstance(scaling, Yarn) else None
     fields: Raw = {
         "architecture": architecture,
         "layers": _count(raw, "num_hidden_layers"),
@@ -46,6 +47,7 @@ def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
         "rotary_dim": head_dim,
         "rope_theta": _number(rope, "rope_theta", 600000.0 if architecture == LING else 10000.0),
         "yarn": yarn,
+        "llama3_rope": None if yarn else scaling,
         "norm_eps": _number(raw, "rms_norm_eps", 1e-6),
         "score_scale": head_dim**-0.5,
         "vocab_size": _count(raw, "vocab_size"),
@@ -103,17 +105,19 @@ def _llama(raw: Raw, common: Raw) -> Raw:
 _FAMILIES = {LING: _ling, GRANITE: _granite, LLAMA: _llama}
 
 
-def _yarn(rope: Raw, positions: int) -> Yarn | None:
+def _rope_scaling(rope: Raw, positions: int) -> Yarn | Llama3Rope | None:
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind == "default":
         return None
-    if kind != "yarn" or rope.get("mscale") or rope.get("mscale_all_dim"):
+    if kind not in ("yarn", "llama3") or rope.get("mscale") or rope.get("mscale_all_dim"):
         named = "YaRN with mscale" if kind == "yarn" else repr(kind)
         raise ModelError(f"the RoPE scaling {named} is not supported. Choose a model with plain RoPE or YaRN.")
-    factor = _number(rope, "factor")
+    factor, original = _number(rope, "factor"), _count(rope, "original_max_position_embeddings", positions)
+    if kind == "llama3":
+        return Llama3Rope(factor, original, _number(rope, "low_freq_factor"), _number(rope, "high_freq_factor"))
     return Yarn(
         factor=factor,
-        original_positions=_count(rope, "original_max_position_embeddings", positions),
+        original_positions=original,
         attention_factor=_number(rope, "attention_factor", 1 + 0.1 * math.log(max(factor, 1))),
         beta_fast=_number(rope, "beta_fast", 32.0),
         beta_slow=_number(rope, "beta_slow", 1.0),

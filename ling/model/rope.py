@@ -1,11 +1,11 @@
-"""Rotary position embedding, plain or with YaRN."""
+"""Rotary position embedding, plain or stretched for a longer context."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from ling.model.config import ModelConfig, Yarn
+from ling.model.config import Llama3Rope, ModelConfig, Yarn
 
 
 def rope_table(config: ModelConfig, positions: int, device: torch.device | str) -> Tensor:
@@ -15,9 +15,9 @@ def rope_table(config: ModelConfig, positions: int, device: torch.device | str) 
     """
     steps = torch.arange(0, config.rotary_dim, 2, dtype=torch.float32)
     frequencies = 1 / config.rope_theta ** (steps / config.rotary_dim)
-    if config.yarn:
-        stretched = _yarn_ramp(config, config.yarn)
-        frequencies = frequencies / config.yarn.factor * stretched + frequencies * (1 - stretched)
+    if scaling := config.yarn or config.llama3_rope:
+        stretched = _yarn_ramp(config, scaling) if isinstance(scaling, Yarn) else _llama3_ramp(frequencies, scaling)
+        frequencies = frequencies / scaling.factor * stretched + frequencies * (1 - stretched)
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
     table = torch.stack((angles.cos(), angles.sin()), 1)
     return (table * config.yarn.attention_factor if config.yarn else table).to(device)
@@ -35,6 +35,11 @@ def _yarn_ramp(config: ModelConfig, yarn: Yarn) -> Tensor:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, config.rotary_dim - 1)
     return ((torch.arange(config.rotary_dim // 2) - low) / max(high - low, 1e-3)).clamp(0, 1)
+
+
+def _llama3_ramp(frequencies: Tensor, rope: Llama3Rope) -> Tensor:
+    turns = frequencies * (rope.original_positions / (2 * math.pi))
+    return ((rope.fast_turns - turns) / max(rope.fast_turns - rope.slow_turns, 1e-3)).clamp(0, 1)
 
 
 def rotate(heads: Tensor, turns: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ def matrix_bits(config: ModelConfig, quantize: Quantize | None) -> tuple[int, in
     return _BITS[config.stored_quantize or quantize]
 
 
-def precisions(config: ModelConfig) -> dict[str, str | None]:
+def precisions(config: ModelConfig) -> dict[str, Quantize | None]:
     """The precisions at which a model can be served, the most exact first, each with its value of --quantize."""
     if config.stored_quantize:
         return {config.stored_quantize: None}

@@ -36,13 +36,15 @@ class TorchOps:
     def attend(self, qkv: Tensor, qk_norm: Tensor | None, rope: Tensor, cache: Tensor, tokens: Tokens) -> Tensor:
         queries, keys_values = self.split_qkv(qkv, qk_norm, rope[tokens.positions])
         starts, results = tokens.starts.tolist(), []
+        kv_heads = torch.arange(cache.shape[1], device=cache.device)[:, None]
         for row, context in enumerate(tokens.contexts.tolist()):
             own = slice(starts[row], starts[row + 1])
             if own.start == own.stop:
                 continue
             table, positions = tokens.block_tables[row, : math.ceil(context / BLOCK_TOKENS)], tokens.positions[own]
             cache[table[positions // BLOCK_TOKENS], :, positions % BLOCK_TOKENS] = keys_values[own]
-            keys, values = cache.transpose(0, 1)[:, table].flatten(1, 2)[:, :context].unbind(2)
+            runs = cache.flatten(0, 1).index_select(0, (table * len(kv_heads) + kv_heads).flatten())  # whole copies
+            keys, values = runs.view(len(kv_heads), -1, *cache.shape[-2:])[:, :context].unbind(2)
             results.append(self._attention(queries[own], keys, values))
         return torch.cat(results).flatten(1)
 

@@ -59,4 +59,5 @@ def test_windows_text_files_give_the_same_result(evaluate):
 def test_bad_input_is_named(evaluate):
     assert "fewer than two tokens" in evaluate(data=b"")
     assert "not UTF-8" in evaluate(data="café au lait".encode("latin-1"))
+    assert "--baseline may be float32, bfloat16" in evaluate("--baseline", "./int5")
     assert "context is 32768" in evaluate("--window", 40000)

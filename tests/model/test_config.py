@@ -63,7 +63,7 @@ def test_yarn_lengthens_the_context(key, type_key):
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "2048"}, "hidden_size must be a whole number"),
         ({"use_qkv_bias": True}, "use_qkv_bias = True is not supported"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "'llama3' is not supported"),
+        ({"rope_scaling": {"rope_type": "longrope", "factor": 8}}, "'longrope' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, r"\(awq\).*--quantize"),
         ({"num_key_value_heads": 5}, "5 KV heads do not divide 16"),
         ({"n_group": 7}, "7 equal groups"),

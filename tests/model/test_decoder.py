@@ -81,8 +81,19 @@ def test_granite_agrees_with_transformers():
     check_against_transformers(find_model("ibm-granite/granite-3.1-1b-a400m-instruct"), IDS)
 
 
-def test_a_small_granite_agrees_with_transformers(tmp_path):
-    raw = raw_config("granite", small=True, model_type="granitemoe", initializer_range=0.3)
+STRETCH = {"factor": 8.0, "original_max_position_embeddings": 1024}
+
+
+@pytest.mark.parametrize(
+    ("shape", "model_type", "rope"),
+    [
+        ("granite", "granitemoe", None),
+        ("smollm2", "llama", STRETCH | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}),
+        ("smollm2", "llama", STRETCH | {"rope_type": "yarn", "beta_fast": 16.0, "truncate": False}),
+    ],
+)
+def test_small_models_agree_with_transformers(tmp_path, shape, model_type, rope):
+    raw = raw_config(shape, small=True, model_type=model_type, initializer_range=0.2, rope_scaling=rope)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**raw)).save_pretrained(tmp_path)
     check_against_transformers(tmp_path, IDS)
