@@ -24,7 +24,7 @@ def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
     names = raw.get("architectures")
     architecture = names[0] if isinstance(names, list) and names else None
     if not isinstance(architecture, str) or architecture not in _FAMILIES:
-        raise ModelError(f"the architecture {architecture} is not supported. Choose a {' or '.join(_FAMILIES)} model.")
+        raise ModelError(f"the architecture {architecture} is not supported. Choose one of {', '.join(_FAMILIES)}.")
     for key, value in _FIXED.items():
         if raw.get(key) not in (None, value):
             raise ModelError(f"{key} = {raw[key]!r} is not supported. Choose a model with {key} = {value!r}.")

@@ -75,7 +75,7 @@ def _download(name: str, patterns: list[str]) -> Path:
             "Check the spelling; a private or gated model needs HF_TOKEN."
         ) from None
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-        cause = str(error).strip().splitlines()[0]
+        cause = str(error).strip().splitlines()[0].removeprefix("Got: HfHubHTTPError: ").replace(": None.", ".")
         raise ModelError(
-            f"{name} is not a folder, and downloading it failed: {cause} Try again, or name a folder."
+            f"{name} is not a folder, and downloading it failed: {cause} Check the name, or try again."
         ) from None

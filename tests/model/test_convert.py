@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from compressed_tensors.compressors.pack_quantized import PackedQuantizationCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 from ling.model.config import CONVERSION_RECORD, ModelConfig, ModelError, Shard
 from ling.model.convert import convert
 from ling.model.loader import load_weights
+from ling.model.sequence import Reader
 from tests.fixtures import write_random
 from tests.model.support import config_folder, copy_model, load_decoder, raw_config
 from tests.model.test_loader import NAME, assert_same, edit_tensors
@@ -59,6 +61,17 @@ def test_the_compressed_tensors_library_reads_it(converted):
     ]:
         parts = {name: tensors[f"{module}.{name}"] for name in ("weight_packed", "weight_scale", "weight_shape")}
         assert PackedQuantizationCompressor.decompress(parts, groups[group])["weight"].equal(matrix.dequantize())
+
+
+def test_transformers_runs_a_converted_llama(tmp_path):
+    raw = raw_config("smollm2", small=True, model_type="llama")
+    write_random.write(config_folder(tmp_path, raw), tmp_path / "plain", "cpu")
+    convert(tmp_path / "plain", tmp_path / "out", "int4")
+    model, ours = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), load_decoder(tmp_path / "out")
+    with torch.no_grad():
+        theirs = model(torch.tensor([[5, 6, 7]])).logits[0].float()
+    assert model.lm_head.weight.equal(ours.weights.head.dequantize()[:301])
+    assert (ours.logits(Reader(ours, 3).read([5, 6, 7])) - theirs).abs().max() < 0.01 * theirs.abs().max()
 
 
 KILLED_WHILE_WRITING = """
