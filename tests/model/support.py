@@ -4,6 +4,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from ling.model.config import ModelConfig, Shard
 from ling.model.decoder import Decoder
@@ -11,6 +12,8 @@ from ling.model.loader import load_weights
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHAPES = FIXTURES / "shapes"
+FIRST_FILE = "model-00001-of-00002.safetensors"  # of the tiny checkpoint
+EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"  # in that file
 SMALL_LING = {
     "num_hidden_layers": 3,
     "hidden_size": 128,
@@ -59,3 +62,13 @@ def tensors_of(value):
     if value is None or isinstance(value, int):
         return []
     return [tensor for field in fields(value) for tensor in tensors_of(getattr(value, field.name))]
+
+
+def edit_tensors(folder, edit):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / FIRST_FILE).items()}
+    edit(tensors)
+    save_file(tensors, folder / FIRST_FILE)
+
+
+def assert_same(one, other):
+    torch.testing.assert_close(tensors_of(one), tensors_of(other), rtol=0, atol=0)

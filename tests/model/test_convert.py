@@ -16,8 +16,7 @@ from ling.model.convert import convert
 from ling.model.loader import load_weights
 from ling.model.sequence import Reader
 from tests.fixtures import write_random
-from tests.model.support import config_folder, copy_model, load_decoder, raw_config
-from tests.model.test_loader import NAME, assert_same, edit_tensors
+from tests.model.support import EXPERT, assert_same, config_folder, copy_model, edit_tensors, load_decoder, raw_config
 
 FILE_WEIGHTS = 4_000_000
 
@@ -120,8 +119,8 @@ def test_never_writes_over_other_work(tiny_model, converted, tmp_path):
 
 def test_damaged_weights_are_not_converted(tiny_model, tmp_path):
     source = copy_model(tiny_model, tmp_path / "model")
-    edit_tensors(source, lambda tensors: tensors[NAME][3].fill_(torch.nan))
-    with pytest.raises(ModelError, match=f"{NAME} holds NaN"):
+    edit_tensors(source, lambda tensors: tensors[EXPERT][3].fill_(torch.nan))
+    with pytest.raises(ModelError, match=f"{EXPERT} holds NaN"):
         convert(source, tmp_path / "out", "int4")
     assert not (tmp_path / "out" / "config.json").exists()
 

@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from ling.model.checkpoint import INDEX, Checkpoint
 from ling.model.config import ModelConfig, ModelError, Shard
@@ -12,25 +11,23 @@ from ling.model.layout import Layout
 from ling.model.loader import empty_weights, load_weights
 from ling.model.memory import weight_bytes
 from tests.fixtures import write_random
-from tests.model.support import config_folder, copy_model, load_decoder, raw_config, small_config, tensors_of
-
-FIRST = "model-00001-of-00002.safetensors"
-NAME = "model.layers.1.mlp.experts.3.up_proj.weight"
+from tests.model.support import (
+    EXPERT,
+    FIRST_FILE,
+    assert_same,
+    config_folder,
+    copy_model,
+    edit_tensors,
+    load_decoder,
+    raw_config,
+    small_config,
+    tensors_of,
+)
 
 
 @pytest.fixture
 def folder(tiny_model, tmp_path):
     return copy_model(tiny_model, tmp_path / "model")
-
-
-def edit_tensors(folder, edit):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / FIRST).items()}
-    edit(tensors)
-    save_file(tensors, folder / FIRST)
-
-
-def assert_same(one, other):
-    torch.testing.assert_close(tensors_of(one), tensors_of(other), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("shape", ["ling-mini", "granite", "smollm2"])
@@ -80,7 +77,7 @@ def test_a_written_random_checkpoint_is_the_random_model(tmp_path, monkeypatch):
 
 
 def test_tensors_may_differ_in_dtype(tiny_model, folder):
-    edit_tensors(folder, lambda tensors: tensors.update({NAME: tensors[NAME].float()}))
+    edit_tensors(folder, lambda tensors: tensors.update({EXPERT: tensors[EXPERT].float()}))
     assert_same(load_decoder(folder).weights, load_decoder(tiny_model).weights)
 
 
@@ -90,22 +87,22 @@ def test_layers_past_the_last_are_left_alone(tiny_model):
 
 
 def point_outside(folder):
-    (folder / INDEX).write_text(json.dumps({"weight_map": {NAME: f"../{FIRST}"}}))
+    (folder / INDEX).write_text(json.dumps({"weight_map": {EXPERT: f"../{FIRST_FILE}"}}))
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: (f / FIRST).unlink(), f"Cannot read .*{FIRST}"),
+        (lambda f: (f / FIRST_FILE).unlink(), f"Cannot read .*{FIRST_FILE}"),
         (lambda f: (f / INDEX).unlink(), "neither model.safetensors nor"),
         (lambda f: (f / INDEX).write_text("{"), "not valid JSON"),
         (point_outside, "outside its folder"),
-        (lambda f: (f / FIRST).write_bytes((f / FIRST).read_bytes()[:-1]), f"{FIRST} is truncated"),
-        (lambda f: (f / FIRST).write_bytes(b""), "not a safetensors file"),
-        (lambda f: (f / FIRST).write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
-        (lambda f: edit_tensors(f, lambda t: t.pop(NAME)), f"lacks the tensor {NAME}"),
-        (lambda f: edit_tensors(f, lambda t: t.update({NAME: t[NAME][1:]})), r"\[127, 256\].*implies \[128, 256\]"),
-        (lambda f: edit_tensors(f, lambda t: t.update({NAME: t[NAME].to(torch.float8_e4m3fn)})), "is F8_E4M3"),
+        (lambda f: (f / FIRST_FILE).write_bytes((f / FIRST_FILE).read_bytes()[:-1]), f"{FIRST_FILE} is truncated"),
+        (lambda f: (f / FIRST_FILE).write_bytes(b""), "not a safetensors file"),
+        (lambda f: (f / FIRST_FILE).write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
+        (lambda f: edit_tensors(f, lambda t: t.pop(EXPERT)), f"lacks the tensor {EXPERT}"),
+        (lambda f: edit_tensors(f, lambda t: t.update({EXPERT: t[EXPERT][1:]})), r"\[127, 256\].*implies \[128, 256\]"),
+        (lambda f: edit_tensors(f, lambda t: t.update({EXPERT: t[EXPERT].to(torch.float8_e4m3fn)})), "is F8_E4M3"),
     ],
 )
 def test_damage_is_named(folder, damage, message):
