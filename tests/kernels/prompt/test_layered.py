@@ -5,16 +5,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from ling.batch import CARRY
 from ling.engine.gpu.layered import LayeredPath
+from ling.kernels.offline import compiling_for
 from ling.mesh import Mesh
 from ling.model.config import ModelError, Shard
 from ling.model.decoder import Decoder
 from ling.model.gpu_ops import GpuOps
 from ling.model.kv_cache import allocate_kv_cache
-from ling.model.loader import load_weights
+from ling.model.loader import empty_weights, load_weights
 from ling.model.tokens import Tokens
+from tests.simulator import simulated_gpu
 
 from .common import AMPERE, HOPPER, REAL_GPU, block_tables, make_batch, on_hopper, relative_errors, shape
 
@@ -101,3 +104,50 @@ def test_heads_that_the_kernels_cannot_take_are_refused():
     config = shape("smollm2", head_dim=96)
     with pytest.raises(ModelError, match="64 or 128 wide"):
         GpuOps(config, Shard.of(config), torch.zeros(1, dtype=torch.int32))
+
+
+def test_no_batch_needs_a_kernel_that_warming_up_left_out():
+    config, rows, tokens = shape("ling-mini", layers=5), 70, 600
+    shard, draw = Shard.of(config, tiled=True), np.random.default_rng(0)
+    cache = allocate_kv_cache(config, shard, 2, "meta", torch.bfloat16)
+    last_token = torch.zeros(rows, dtype=torch.int32, device="meta")
+    with compiling_for(90) as launches:
+        weights = empty_weights(config, shard, "int4")
+        path = LayeredPath(config, shard, weights, cache, Mesh(), last_token, rows, 4096, tokens)
+        path.warm_up()
+        warmed = {launch.ptx for launch in launches}
+        for count in (1, 2, 16, 17, 33, 64, 65, 70):
+            tables, positions = block_tables(count, 4096), draw.integers(3000, size=count)
+            path.logits(make_batch([[CARRY]] * count, positions, tables, decoding=True))
+            lengths = draw.integers(1, tokens // count + 1, size=count)
+            path.logits(make_batch([[0] * length for length in lengths], positions, tables))
+            path.logits_of(path.hidden[1:] if len(path.hidden) > 1 else path.hidden)
+        with pytest.raises(ValueError, match="at most 600 tokens"):
+            path.logits(make_batch([[0] * 601], [0], tables[:1]))
+    assert {launch.ptx for launch in launches} == warmed
+
+
+def _one_of_two_ranks(rank, store, ep):
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    widths = dict(hidden=128, heads=2, kv_heads=1, dense_width=128, expert_width=64, shared_width=128, experts=16)
+    config = shape("ling-mini", vocab_size=203, **widths)
+    batch = make_batch([[3, 1, 4, 1, 5], [9, 2]], [0, 0], block_tables(2, 16))
+
+    def parts(shard):
+        weights = load_weights(None, config, shard, "cpu", torch.bfloat16, random=True)
+        weights.embedding.div_(128)
+        return weights, allocate_kv_cache(config, shard, 3, "cpu", torch.bfloat16)
+
+    weights, cache = parts(Shard.of(config))
+    whole, tokens = Decoder(config, Shard.of(config), weights, max_positions=16), Tokens.from_batch(batch, "cpu")
+    expected = whole.logits(whole.forward(tokens, cache)[tokens.last])
+    shard, mesh = Shard.of(config, 2, ep, rank, tiled=True), Mesh(rank, 2, ep, group=dist.group.WORLD)
+    with simulated_gpu(bounds=True):
+        path = LayeredPath(config, shard, *parts(shard), mesh, torch.zeros(2, dtype=torch.int32), 2, 16, 32)
+        assert relative_errors(path.logits(batch), expected).max() < 0.02
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(REAL_GPU, reason="runs on the simulator")
+def test_two_ranks_give_the_whole_models_logits(tmp_path):
+    torch.multiprocessing.spawn(_one_of_two_ranks, (tmp_path / "store", 2), nprocs=2)
