@@ -88,7 +88,8 @@ def _batch_from(arrays: list[np.ndarray]) -> Batch:
     admissions = []
     for slot in admitted:
         named = {name: next(parts) for name in _ADMISSION_ARRAYS}
-        admissions.append(Admission(slot, **named | {"bias_values": named["bias_values"].view(np.float32)}))
+        named["bias_values"] = named["bias_values"].view(np.float32)
+        admissions.append(Admission(slot, **named))
     return Batch(
         decoding=bool(decoding),
         tokens=tokens.reshape(rows, -1),

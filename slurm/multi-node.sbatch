@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # One model split over the GPUs of several nodes; the first serves HTTP. From the environment in which ling is installed:
-#   LING_API_KEY=... sbatch slurm/multi-node.sbatch --model inclusionAI/Ling-1T --quantize int8
+#   LING_API_KEY=... sbatch slurm/multi-node.sbatch --model inclusionAI/Ling-1T --quantize int4
 #SBATCH --job-name=ling
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8

@@ -64,7 +64,11 @@ class Server:
         self.url = f"http://127.0.0.1:{self.port}"
         self._command = [str(word) for word in (*launcher, *flags)]
         self._env = {name: value for name, value in os.environ.items() if not name.startswith("LING_")}
-        self._env |= {"LING_PORT": str(self.port), "OMP_NUM_THREADS": "1", "PYTHONPATH": f"{ROOT}:{os.getenv('PYTHONPATH', '')}"}
+        self._env |= {
+            "LING_PORT": str(self.port),
+            "OMP_NUM_THREADS": "1",
+            "PYTHONPATH": f"{ROOT}:{os.getenv('PYTHONPATH', '')}",
+        }
         self._env |= {name: str(value) for name, value in (env or {}).items()}
         self._ready = ready
         self._family = set()

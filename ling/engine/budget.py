@@ -14,6 +14,20 @@ def gpu_limit(settings: Settings, free_bytes: int) -> int:
     return min(settings.memory_limit, free_bytes) if settings.memory_limit else int(GPU_SHARE * free_bytes)
 
 
+def cpu_limit(settings: Settings, taken: int, machine_bytes: int) -> int:
+    """What a rank may take of a machine's memory, when all but its KV cache needs `taken`."""
+    return settings.memory_limit or min(taken + CPU_CACHE_BYTES, machine_bytes)
+
+
+def dtype_name(settings: Settings, config: ModelConfig, on_gpu: bool) -> str:
+    """The type of the activations, the KV cache and unquantised weights."""
+    if settings.dtype == "float32" and on_gpu:
+        raise SettingsError("The GPU kernels compute in bfloat16. Leave out --dtype, or add --device cpu.")
+    if settings.dtype == "auto":
+        return "bfloat16" if on_gpu or config.stored_dtype == "bfloat16" else "float32"
+    return settings.dtype
+
+
 def slot_bytes(config: ModelConfig, max_batch_size: int) -> int:
     """The sampler's marks and biases."""
     return max_batch_size * config.vocab_size * 8

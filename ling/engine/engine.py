@@ -44,7 +44,7 @@ class Engine:
         self.state: State = "starting"
         self.failure: BaseException | None = None  # why it is "broken"
 
-        self._lock = threading.Lock()  # for `state`, `_open` and `_futures`
+        self._lock = threading.RLock()  # for `state`, `_open` and `_futures`; a finaliser may call `stop` inside it
         self._open: dict[Request, Sequence] = {}
         self._futures: set[Future] = set()
         self._master: Master | None = None

@@ -57,7 +57,7 @@ class Model:
         self.context = settings.max_model_len or config.max_positions
         if self.context > config.max_positions:
             raise SettingsError(f"--max-model-len is {self.context}, but this model's is {config.max_positions}.")
-        self.dtype = _dtype(settings, config, self._on_gpu)
+        self.dtype: torch.dtype = getattr(torch, budget.dtype_name(settings, config, self._on_gpu))
         tiled = self._on_gpu or bool(settings.quantize or config.stored_quantize)
         self.shard = Shard.of(config, mesh.tp, mesh.ep, mesh.tp_rank, pp=mesh.pp, stage=mesh.stage, tiled=tiled)
         self._block_bytes = kv_block_bytes(config, self.shard, self.dtype.itemsize)
@@ -111,13 +111,5 @@ class Model:
             limit = budget.gpu_limit(settings, torch.cuda.mem_get_info(self._mesh.device)[0])
         else:
             taken += budget.CPU_RUNTIME_BYTES
-            limit = settings.memory_limit or min(taken + budget.CPU_CACHE_BYTES, psutil.virtual_memory().total)
+            limit = budget.cpu_limit(settings, taken, psutil.virtual_memory().total)
         return budget.cache_blocks(limit, taken, self._block_bytes)
-
-
-def _dtype(settings: Settings, config: ModelConfig, on_gpu: bool) -> torch.dtype:
-    if settings.dtype == "float32" and on_gpu:
-        raise SettingsError("The GPU kernels compute in bfloat16. Leave out --dtype, or add --device cpu.")
-    if settings.dtype == "auto":
-        return torch.bfloat16 if on_gpu or config.stored_dtype == "bfloat16" else torch.float32
-    return getattr(torch, settings.dtype)

@@ -18,13 +18,13 @@ def text(seed, length):
 
 arrivals = st.fixed_dictionaries(
     {
-        "prompt": st.builds(text, st.integers(0, 2), st.integers(1, 70)),
+        "prompt": st.builds(text, st.integers(0, 2), st.sampled_from([15, 16, 1, 17, 31, 32, 33, 48])),
         "salt": st.sampled_from([None, None, "other"]),
         "constrained": st.sampled_from([False] * 5 + [True]),
-        "max_tokens": st.sampled_from([0, 1, 2, 7, 16, 33, 42]),
+        "max_tokens": st.sampled_from([64, 50, 33, 16, 2, 1, 0]),
         "min_tokens": st.sampled_from([0, 0, 5]),
         "seed": st.integers(0, 2),
-        "ignore_eos": st.booleans(),
+        "ignore_eos": st.sampled_from([True, True, False]),
         "stop_token_ids": st.sampled_from([(), (), (3, 4, 5)]),
         "logprobs": st.sampled_from([None, 0]),
         "prompt_logprobs": st.sampled_from([None, None, 0]),

@@ -88,9 +88,9 @@ def test_the_drain_deadline_ends_a_long_request_and_openmp_does_not_narrow_the_c
 
 
 def test_soak(env, tiny_model):
-    limit = memory_for_cache(tiny_model, tokens=256, max_batch_size=16)
+    limit = memory_for_cache(tiny_model, tokens=400, max_batch_size=16)
     with Server("--memory-limit", f"{limit / 1024}KiB", "--max-batch-size", 16, env=env) as server:
-        sizes = ["--requests=300", "--clients=16", "--prompt-words=20", "--max-tokens=40"]
+        sizes = ["--requests=300", "--clients=16", "--prompt-words=20", "--max-tokens=72"]
         report = soak.run([server.url, *sizes, f"--pid={server.process.pid}"])
         assert report["problems"] == {}
         assert report["completed"] >= 200

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from ling.engine.placement import Placement, find_placement
 from tests.server.conftest import assert_reference_answers, begin_stream
 from tests.servers import ROOT, Server, free_port, wait_until
 
@@ -27,6 +28,14 @@ def slurm():
 
 def signal_jobs(slurm):
     subprocess.run(["scancel", "--me", "--signal=TERM"], env=os.environ | slurm, check=True)
+
+
+def test_ranks_on_several_nodes_meet_on_the_first(slurm, monkeypatch):
+    step = {"PROCID": 5, "LOCALID": 1, "JOB_ID": 1, "STEP_ID": 0, "STEP_NUM_TASKS": 12, "STEP_NUM_NODES": 3}
+    step |= {"STEP_NODELIST": "gpu[08-09,12]", "CONF": slurm["SLURM_CONF"]}
+    for name, value in step.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert find_placement() == Placement("srun", 5, 12, 1, 4, "gpu08", 20037)
 
 
 def test_plain_srun(env, slurm):
