@@ -168,7 +168,7 @@ def list_options(config: ModelConfig, settings: Settings, hardware: Hardware) ->
 
 
 def _option(config: ModelConfig, shard: Shard, precision: str, settings: Settings, hardware: Hardware) -> Option:
-    itemsize = 2 if hardware.gpus or config.stored_dtype == "bfloat16" else 4
+    itemsize = 2 if budget.dtype_name(settings, config, bool(hardware.gpus)) == "bfloat16" else 4
     weights, block = weight_bytes(config, shard, itemsize, settings.quantize), kv_block_bytes(config, shard, itemsize)
     if hardware.gpus:
         from ling.engine.gpu.memory import scratch_bytes
@@ -177,7 +177,7 @@ def _option(config: ModelConfig, shard: Shard, precision: str, settings: Setting
         limit = budget.gpu_limit(settings, hardware.free_bytes)
     else:
         scratch = budget.slot_bytes(config, settings.max_batch_size) + budget.CPU_RUNTIME_BYTES
-        limit = settings.memory_limit or min(weights + scratch + budget.CPU_CACHE_BYTES, hardware.free_bytes)
+        limit = budget.cpu_limit(settings, weights + scratch, hardware.free_bytes)
     try:
         blocks = budget.cache_blocks(limit, weights + scratch, block)
         context = budget.fitted_context(settings, settings.max_model_len or config.max_positions, blocks)
