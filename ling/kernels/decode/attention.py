@@ -1,7 +1,8 @@
 """Attention over the paged cache.
 
-An item is one split of one row's context for one KV head, and serves all the query heads that share it. Items are
-dealt round the programs, from the last, which has the fewest QKV tiles; `merge` then joins each head's splits.
+A row's context is cut into splits, and a split's attention serves all the query heads that share a KV head. Programs
+take even shares of all the spans, by row and then by KV head, and do the splits that start in their share. `merge`
+then joins each head's splits.
 
 A span of 64 positions arrives as 4 pages of 8 pieces, each holding K and V of 2 positions. The 8 rows of an ldmatrix
 come from the 8 pieces of a page, which the padding between pieces puts in different banks.
@@ -28,79 +29,99 @@ class Pages(NamedTuple):
     table_width: gl.tensor
 
 
-class Item(NamedTuple):
+class Run(NamedTuple):
+    """Neighbouring splits of one row and KV head."""
+
     column: gl.tensor
     kv_head: gl.tensor
-    split: gl.tensor
-    first_span: gl.tensor
-    end_span: gl.tensor
+    first_split: gl.tensor
+    end_split: gl.tensor
     position: gl.tensor  # of the token being decoded
     table: gl.tensor  # pointer to the row's blocks
 
 
 @gluon.jit
-def _item(me: Thread, index: gl.tensor, pages: Pages, G: gl.constexpr) -> Item:
-    KV_HEADS: gl.constexpr = G.shape.kv_heads
-    column = gl.to_tensor(0)
-    if G.rows > 1:
-        column = warp.count((me.lane < me.live) & (rows.at(me, me.lane, G).items_end <= index))
-    row = rows.at(me, column, G)
-    spans, splits = rows.spans_and_splits(row.position, G)
-    within = index - (row.items_end - splits * KV_HEADS)
-    split = within // KV_HEADS
-    first, end = even_share(spans, split, G.splits)
-    few = spans < G.splits
-    table = pages.tables + row.index * pages.table_width
-    return Item(
-        column,
-        within % KV_HEADS,
-        split,
-        gl.where(few, split, first),
-        gl.where(few, split + 1, end),
-        row.position,
-        table,
-    )
+def _share(me: Thread, G: gl.constexpr) -> gl.tuple:
+    """When there are fewer spans than programs, they go to the last programs, which have the fewest QKV tiles."""
+    spans, index = rows.all_spans(me, G), G.programs - 1 - me.program
+    first, end = even_share(spans, index, G.programs)
+    few = spans < G.programs
+    return gl.where(few, index, first), gl.where(few, gl.minimum(index + 1, spans), end)
 
 
 @gluon.jit
-def _page(pages: Pages, item: Item, page: gl.tensor, G: gl.constexpr) -> gl.tensor:
-    """Where the item's KV head starts in one page of its row, or in the last page if that one lies beyond it."""
-    block = ptx.load(item.table + gl.minimum(page, item.position // PAGE_TOKENS))
-    return pages.cache + (block * G.shape.kv_heads + item.kv_head).to(gl.int64) * (PAGE_TOKENS * 2 * G.shape.head_dim)
+def _run(me: Thread, start: gl.tensor, end: gl.tensor, pages: Pages, G: gl.constexpr) -> gl.tuple:
+    """The first run in a share of the spans, which may be empty, and where the rest of the share starts."""
+    column = gl.to_tensor(0)
+    if G.rows > 1:
+        column = warp.count((me.lane < me.live) & (rows.at(me, me.lane, G).spans_end <= start))
+    row = rows.at(me, column, G)
+    spans, splits = rows.spans_and_splits(row.position, G)
+    within = start - (row.spans_end - spans * G.shape.kv_heads)
+    kv_head = _quotient(within, spans)
+    first = within - kv_head * spans
+    stop = gl.minimum(spans, first + end - start)
+    first_split, end_split = _quotient(first * splits + spans - 1, spans), _quotient(stop * splits + spans - 1, spans)
+    table = pages.tables + row.index * pages.table_width
+    return Run(column, kv_head, first_split, end_split, row.position, table), start + stop - first
+
+
+@gluon.jit
+def _quotient(dividend: gl.tensor, divisor: gl.tensor) -> gl.tensor:
+    """Exact for dividends below 2^20, in a fifth of the instructions of an integer division."""
+    return ((dividend.to(gl.float32) + 0.5) * ptx.reciprocal(divisor.to(gl.float32))).to(gl.int32)
+
+
+@gluon.jit
+def _first_span(run: Run, split: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    spans, _ = rows.spans_and_splits(run.position, G)
+    return gl.where(spans < G.splits, split, split * spans // G.splits)
+
+
+@gluon.jit
+def _block(run: Run, page: gl.tensor) -> gl.tensor:
+    """Pages beyond the context count as the last one."""
+    return ptx.load(run.table + gl.minimum(page, run.position // PAGE_TOKENS))
+
+
+@gluon.jit
+def _page(pages: Pages, run: Run, block: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    return pages.cache + (block * G.shape.kv_heads + run.kv_head).to(gl.int64) * (PAGE_TOKENS * 2 * G.shape.head_dim)
 
 
 @gluon.jit
 def load(me: Thread, cursor: Cursor, pages: Pages, G: gl.constexpr) -> Cursor:
     PIECE_BYTES: gl.constexpr = 8 * G.shape.head_dim
-    for index in range(G.programs - 1 - me.program, rows.attention_items(me, G), G.programs):
-        item = _item(me, index, pages, G)
-        for span in range(item.first_span, item.end_span):
-            page = span * 4 + (me.lane >> 3)
-            source = _page(pages, item, page, G).to(gl.int64) + (me.lane & 7) * PIECE_BYTES
-            for half in range(2):
-                wanted = (me.lane >> 4 == half) & (page * PAGE_TOKENS <= item.position)
-                cursor = ring.fill(
-                    me, cursor, source, (me.lane & 15) * PIECE_PITCH, gl.where(wanted, PIECE_BYTES, 0), G
-                )
+    start, end = _share(me, G)
+    while start < end:
+        run, start = _run(me, start, end, pages, G)
+        end_page = _first_span(run, run.end_split, G) * 4
+        for first in range(_first_span(run, run.first_split, G) * 4, end_page, 32):
+            blocks = _block(run, first + me.lane)
+            for pair in range(first, gl.minimum(first + 32, end_page), 2):
+                page = pair + ((me.lane >> 3) & 1)
+                source = _page(pages, run, warp.from_lane(blocks, page - first), G).to(gl.int64)
+                size = gl.where((me.lane < 16) & (page * PAGE_TOKENS <= run.position), PIECE_BYTES, 0)
+                cursor = ring.fill(me, cursor, source + (me.lane & 7) * PIECE_BYTES, me.lane * PIECE_PITCH, size, G)
     return cursor
 
 
 @gluon.jit
 def _receive_head(
-    me: Thread, model: Model, layer: gl.tensor, item: Item, place: gl.tensor, G: gl.constexpr
+    me: Thread, model: Model, layer: gl.tensor, run: Run, place: gl.tensor, G: gl.constexpr
 ) -> gl.tuple:
     """The new K (place 0), V (1) or a query (2 on), normed and rotated: this lane's pair of every 64 values."""
     S: gl.constexpr = G.shape
     GROUP: gl.constexpr = S.heads // S.kv_heads
     PARTS: gl.constexpr = S.head_dim // 64
     HALF: gl.constexpr = S.rotary_dim // 4  # pairs in half of the rotated values
-    head = gl.where(place < 2, S.heads + place * S.kv_heads + item.kv_head, item.kv_head * GROUP + place - 2)
-    angles = model.rope + item.position * S.rotary_dim + (me.lane & (HALF - 1)) * 2
+    head = gl.where(place < 2, S.heads + place * S.kv_heads + run.kv_head, run.kv_head * GROUP + place - 2)
+    angles = model.rope + run.position * S.rotary_dim + (me.lane & (HALF - 1)) * 2
     cos_low, cos_high = ptx.as_float(ptx.load(angles)), ptx.as_float(ptx.load(angles + 1))
     sin_low, sin_high = ptx.as_float(ptx.load(angles + 2 * HALF)), ptx.as_float(ptx.load(angles + 2 * HALF + 1))
     cells, wanted, weights = (), (), ()
     for part in gl.static_range(PARTS):
-        cells = cells + (me.mail + G.mail.qkv + item.column * (S.qkv.tiles * 8) + (head * PARTS + part) * 32 + me.lane,)
+        cells = cells + (me.mail + G.mail.qkv + run.column * (S.qkv.tiles * 8) + (head * PARTS + part) * 32 + me.lane,)
         wanted = wanted + (place < GROUP + 2,)
         if S.qk_norm:
             norm = ptx.words(model.qk_norm) + ((layer * 2 + (place == 0).to(gl.int32)) * PARTS + part) * 32
@@ -141,13 +162,13 @@ def _query(me: Thread, head: gl.tensor, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _prepare(me: Thread, model: Model, layer: gl.tensor, item: Item, G: gl.constexpr) -> gl.tuple:
+def _prepare(me: Thread, model: Model, layer: gl.tensor, run: Run, G: gl.constexpr) -> gl.tuple:
     """Puts the queries in shared memory, a warp each. Warps 0 and 1 get the new K and V back."""
     PLACES: gl.constexpr = G.shape.heads // G.shape.kv_heads + 2
     heads = ()
     for first in gl.static_range(0, PLACES, MATH_WARPS):
         place = first + me.warp
-        pairs = _receive_head(me, model, layer, item, place, G)
+        pairs = _receive_head(me, model, layer, run, place, G)
         for part in gl.static_range(len(pairs)):
             target = _query(me, place - 2, G) + part * 128 + me.lane * 4
             ptx.store_shared(target, pairs[part], (place >= 2) & (place < PLACES))
@@ -161,11 +182,11 @@ def _piece(slots: gl.tuple, page: gl.tensor, piece: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _append(me: Thread, slots: gl.tuple, item: Item, page: gl.tensor, fresh: gl.tuple, G: gl.constexpr) -> None:
+def _append(me: Thread, slots: gl.tuple, run: Run, page: gl.tensor, fresh: gl.tuple, G: gl.constexpr) -> None:
     """Warps 0 and 1 put the new K and V in the loaded span, and in the cache."""
     WORDS: gl.constexpr = G.shape.head_dim // 2
-    token = item.position & (PAGE_TOKENS - 1)
-    loaded = _piece(slots, (item.position >> 4) & 3, token >> 1) + (((token & 1) * 2 + me.warp) * WORDS + me.lane) * 4
+    token = run.position & (PAGE_TOKENS - 1)
+    loaded = _piece(slots, (run.position >> 4) & 3, token >> 1) + (((token & 1) * 2 + me.warp) * WORDS + me.lane) * 4
     for part in gl.static_range(len(fresh)):
         ptx.store_shared(loaded + part * 128, fresh[part])
         ptx.store(ptx.words(page) + (token * 2 + me.warp) * WORDS + part * 32 + me.lane, fresh[part])
@@ -233,43 +254,54 @@ def _weigh(
 
 
 @gluon.jit
-def _send_split(me: Thread, item: Item, top: gl.tensor, total: gl.tensor, sums: gl.tuple, G: gl.constexpr) -> None:
+def _send_split(me: Thread, run: Run, split: gl.tensor, top: gl.tensor, total: gl.tensor, sums: gl.tuple, G: gl.constexpr) -> None:
     GROUP: gl.constexpr = G.shape.heads // G.shape.kv_heads
     D: gl.constexpr = G.shape.head_dim
     total = warp.sum_float(total, 1, 4)
     share = ptx.reciprocal(total)
-    split = (item.column * G.shape.heads + item.kv_head * GROUP + (me.lane >> 2)) * MOST_SPLITS + item.split
+    place = (run.column * G.shape.heads + run.kv_head * GROUP + (me.lane >> 2)) * MOST_SPLITS + split
     real = (me.lane >> 2 < GROUP) & (me.warp < D // 16)
-    cell = me.mail + G.mail.partials + split * (D // 2) + me.warp * 8 + (me.lane & 3)
+    cell = me.mail + G.mail.partials + place * (D // 2) + me.warp * 8 + (me.lane & 3)
     mailbox.send(cell, ptx.pack(sums[0] * share, sums[1] * share), me.tag, real)
     mailbox.send(cell + 4, ptx.pack(sums[2] * share, sums[3] * share), me.tag, real)
     first = real & (me.warp == 0) & (me.lane & 3 == 0)
-    mailbox.send(me.mail + G.mail.weights + split, top + ptx.log2(total), me.tag, first)
+    mailbox.send(me.mail + G.mail.weights + place, top + ptx.log2(total), me.tag, first)
+
+
+@gluon.jit
+def _attend_split(
+    me: Thread, cursor: Cursor, run: Run, split: gl.tensor, last_page: gl.tensor, fresh: gl.tuple, G: gl.constexpr
+) -> Cursor:
+    top, total, sums = -float("inf"), 0.0, ptx.zero_sums()
+    first = _first_span(run, split, G)
+    for span in range(first, _first_span(run, split + 1, G)):
+        if span > first:
+            cursor = ring.release(me, ring.release(me, cursor, G), G)
+        slots = ring.take(me, cursor, G), ring.take(me, ring.advance(cursor, G), G)
+        last = run.position - span * SPAN_TOKENS
+        if (last < SPAN_TOKENS) & (me.warp < 2):
+            _append(me, slots, run, last_page, fresh, G)
+        math_barrier()
+        _score(me, slots, last, G)
+        math_barrier()
+        top, total, sums = _weigh(me, slots, last, top, total, sums, G)
+    _send_split(me, run, split, top, total, sums, G)
+    if (me.warp < 2) & (split + 1 == run.end_split):
+        ring.order_slot_writes(G)
+    return ring.release(me, ring.release(me, cursor, G), G)
 
 
 @gluon.jit
 def attend(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: gl.tensor, G: gl.constexpr) -> Cursor:
-    for index in range(G.programs - 1 - me.program, rows.attention_items(me, G), G.programs):
-        item = _item(me, index, pages, G)
-        last_page = _page(pages, item, item.position, G)
-        fresh = _prepare(me, model, layer, item, G)
-        stamp(me, 2, G)
-        top, total, sums = -float("inf"), 0.0, ptx.zero_sums()
-        for span in range(item.first_span, item.end_span):
-            if span > item.first_span:
-                cursor = ring.release(me, ring.release(me, cursor, G), G)
-            slots = ring.take(me, cursor, G), ring.take(me, ring.advance(cursor, G), G)
-            last = item.position - span * SPAN_TOKENS
-            if (last < SPAN_TOKENS) & (me.warp < 2):
-                _append(me, slots, item, last_page, fresh, G)
-            math_barrier()
-            _score(me, slots, last, G)
-            math_barrier()
-            top, total, sums = _weigh(me, slots, last, top, total, sums, G)
-        _send_split(me, item, top, total, sums, G)
-        if me.warp < 2:
-            ring.order_slot_writes(G)
-        cursor = ring.release(me, ring.release(me, cursor, G), G)
+    start, end = _share(me, G)
+    while start < end:
+        run, start = _run(me, start, end, pages, G)
+        if run.first_split < run.end_split:
+            last_block = _block(run, run.position)
+            fresh = _prepare(me, model, layer, run, G)
+            stamp(me, 2, G)
+            for split in range(run.first_split, run.end_split):
+                cursor = _attend_split(me, cursor, run, split, _page(pages, run, last_block, G), fresh, G)
     return cursor
 
 

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ling.kernels.decode import exchange, mailbox, ptx, residual, ring, routing, staging, tiles, warp
 from ling.kernels.decode.arguments import Model
-from ling.kernels.decode.geometry import MATH_WARPS
+from ling.kernels.decode.geometry import LINE_PITCH, MATH_WARPS
 from ling.kernels.decode.projections import activation
 from ling.kernels.decode.ring import Cursor
 from ling.kernels.decode.routing import Choice
@@ -108,13 +108,29 @@ def _pair_line(me: Thread, number: gl.tensor, j: gl.tensor, G: gl.constexpr) -> 
 
 
 @gluon.jit
-def _stage_pairs(me: Thread, first: gl.tensor, pairs: gl.tensor, G: gl.constexpr) -> None:
+def _pair_cells(me: Thread, first: gl.tensor, pairs: gl.tensor, G: gl.constexpr) -> gl.tuple:
     T: gl.constexpr = G.shape.experts_down
     cells = me.mail + G.mail.activations + first * (T.blocks * 32)
-    words = staging.receive_rows(me, cells, pairs - first, T.blocks, T.blocks, G.pairs_at_once, T.lines)
+    return staging.row_cells(me, cells, pairs - first, T.blocks, T.blocks, G.pairs_at_once, T.lines)
+
+
+@gluon.jit
+def _request_pairs(me: Thread, first: gl.tensor, pairs: gl.tensor, G: gl.constexpr) -> gl.tuple:
+    cells, wanted = _pair_cells(me, first, pairs, G)
+    return mailbox.request(cells, wanted, me.tag)
+
+
+@gluon.jit
+def _stage_pairs(me: Thread, first: gl.tensor, pairs: gl.tensor, requested: gl.tuple, G: gl.constexpr) -> gl.tuple:
+    """Stages the activations that were requested, and requests the next."""
+    LINES: gl.constexpr = G.shape.experts_down.lines
+    words = mailbox.collect(_pair_cells(me, first, pairs, G)[0], requested, me.tag)
     for i in gl.static_range(len(words)):
-        ptx.store_shared(_pair_line(me, first + i // T.lines, i % T.lines, G) + me.lane * 4, words[i])
+        ptx.store_shared(_pair_line(me, first, i % LINES, G) + i // LINES * LINE_PITCH + me.lane * 4, words[i])
     warp.synchronize()
+    if G.pairs_at_once < G.rows * G.shape.experts_per_token:
+        requested = _request_pairs(me, first + G.pairs_at_once, pairs, G)
+    return requested
 
 
 @gluon.jit
@@ -147,10 +163,11 @@ def down(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
     experts, pairs = routing.totals(me, G)
     for tile in range(residual.first_tile(me, G), G.shape.experts_down.tiles, G.programs):
         sums, first, staged = tiles.zero_sums(G), 0, 0
+        requested = _request_pairs(me, 0, pairs, G)
         while first < experts:
             choices, count, pairs_end = _next_group(me, first, experts, G)
             while staged < pairs_end:
-                _stage_pairs(me, staged, pairs, G)
+                requested = _stage_pairs(me, staged, pairs, requested, G)
                 if staged == 0:
                     stamp(me, 12, G)
                 staged += G.pairs_at_once

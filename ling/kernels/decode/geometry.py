@@ -213,7 +213,7 @@ def plan_geometry(
     programs, warps = vocabulary.programs, MATH_WARPS.value
     pairs, lines_per_pair = rows * shape.experts_per_token, max(1, shape.experts_down.lines)
     row_lines = rows * max(shape.qkv.lines, WINDOW_BLOCKS.value // warps)
-    pairs_at_once = max(1, min(at_once // lines_per_pair, pairs))
+    pairs_at_once = next_power_of_2(min(cdiv(at_once, lines_per_pair), pairs))  # so it divides the lines
     pair_lines = next_power_of_2(max(rows + pairs_at_once - 1, row_lines // lines_per_pair // 2 + 1))
     warp_lines = max(row_lines, pair_lines * lines_per_pair)
     plan_bytes = 8 + 8 * min(shape.experts, pairs)
@@ -249,7 +249,7 @@ def plan_geometry(
         warp_lines=warp_lines,
         plan_bytes=plan_bytes,
         slots=slots,
-        loaders=4,
+        loaders=1 if capability >= 90 else 4,
         knobs=0,
         slots_in_flight=3,
         shared=shared,

@@ -53,23 +53,52 @@ def _or_difference(bits: gl.tensor, left: gl.tensor, right: gl.tensor) -> gl.ten
 
 
 @gluon.jit
-def receive(cells: gl.tuple, wanted: gl.tuple, tag: gl.tensor, FROM_PEERS: gl.constexpr = False) -> gl.tuple:
-    """Waits until the whole warp has its cells. Gives their words, and 0 for each that is not wanted."""
-    held = [gl.where(want, ~tag, tag).to(gl.int64) << 32 for want in wanted]
+def _poll_all(cells: gl.tuple, held: gl.tuple, tag: gl.tensor, FROM_PEERS: gl.constexpr) -> gl.tuple:
+    polled = ()
+    for i in gl.static_range(len(cells)):
+        polled = polled + (_poll(cells[i], held[i], tag, FROM_PEERS),)
+    return polled
+
+
+@gluon.jit
+def _nothing_held(wanted: gl.tuple, tag: gl.tensor) -> gl.tuple:
+    return [gl.where(want, ~tag, tag).to(gl.int64) << 32 for want in wanted]
+
+
+@gluon.jit
+def _any_stale(held: gl.tuple, tag: gl.tensor) -> gl.tensor:
+    stale = 0
+    for i in gl.static_range(len(held)):
+        stale = _or_difference(stale, (held[i] >> 32).to(gl.int32), tag)
+    return warp.ballot(stale != 0) != 0
+
+
+@gluon.jit
+def _await(cells: gl.tuple, held: gl.tuple, waiting: gl.tensor, tag: gl.tensor, FROM_PEERS: gl.constexpr) -> gl.tuple:
     polls = 0
-    waiting = True
     while waiting:
-        polled = ()
-        for i in gl.static_range(len(cells)):
-            polled = polled + (_poll(cells[i], held[i], tag, FROM_PEERS),)
-        held = polled
-        stale = 0
-        for i in gl.static_range(len(cells)):
-            stale = _or_difference(stale, (held[i] >> 32).to(gl.int32), tag)
-        waiting = warp.ballot(stale != 0) != 0
+        held = _poll_all(cells, held, tag, FROM_PEERS)
+        waiting = _any_stale(held, tag)
         polls += 1
         ptx.give_up_if(polls > MOST_POLLS)
     return [cell.to(gl.int32) for cell in held]
+
+
+@gluon.jit
+def receive(cells: gl.tuple, wanted: gl.tuple, tag: gl.tensor, FROM_PEERS: gl.constexpr = False) -> gl.tuple:
+    """Waits until the whole warp has its cells. Gives their words, and 0 for each that is not wanted."""
+    return _await(cells, _nothing_held(wanted, tag), gl.to_tensor(True), tag, FROM_PEERS)
+
+
+@gluon.jit
+def request(cells: gl.tuple, wanted: gl.tuple, tag: gl.tensor) -> gl.tuple:
+    """`receive` in two parts, with other work between this and `collect`."""
+    return _poll_all(cells, _nothing_held(wanted, tag), tag, False)
+
+
+@gluon.jit
+def collect(cells: gl.tuple, requested: gl.tuple, tag: gl.tensor) -> gl.tuple:
+    return _await(cells, requested, _any_stale(requested, tag), tag, False)
 
 
 @gluon.jit

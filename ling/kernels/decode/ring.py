@@ -115,7 +115,7 @@ def fill(me: Thread, cursor: Cursor, source: gl.tensor, offset: gl.tensor, size:
     full = _barrier(me, cursor.slot, FULL, G)
     target = address(me, cursor, G) + offset
     if G.bulk_copy:
-        _copy_in_bulk(me, target, source, size, total, full, G)
+        _copy_in_bulk(me, target, source, size, total, full)
     else:
         _copy_by_lanes(me, target, source, size, full)
     return advance(cursor, G)
@@ -128,8 +128,7 @@ def _copy_in_bulk(
     source: gl.tensor,
     size: gl.tensor,
     total: gl.tensor,
-    full: gl.tensor,
-    G: gl.constexpr,
+    full: gl.tensor
 ) -> None:
     ptx.ordered(
         "{ .reg .b64 state; @$3 mbarrier.arrive.expect_tx.shared.b64 state, [$1], $2; }",
@@ -138,9 +137,7 @@ def _copy_in_bulk(
     )
     # Evict-first keeps the stream from pushing mailboxes and norm weights out of L2.
     ptx.ordered(
-        "@$5 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4];"
-        if G.knobs & 1
-        else "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
         " @$5 cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [$1], [$2], $3, [$4], policy; }",
         "=r,r,l,r,r,b",

@@ -17,7 +17,7 @@ class Row(NamedTuple):
     index: gl.tensor  # in the launch
     token: gl.tensor
     position: gl.tensor  # of that token
-    items_end: gl.tensor  # attention items of this row and those before it
+    spans_end: gl.tensor  # of this row and those before it, counted for every KV head
 
 
 @gluon.jit
@@ -31,14 +31,14 @@ def live(me: Thread, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def attention_items(me: Thread, G: gl.constexpr) -> gl.tensor:
+def all_spans(me: Thread, G: gl.constexpr) -> gl.tensor:
     return ptx.load_shared(me.shared + G.shared.table + 4)
 
 
 @gluon.jit
 def at(me: Thread, column: gl.tensor, G: gl.constexpr) -> Row:
-    index, token, position, items_end = ptx.load_shared4(_entry(me, column & (G.rows - 1), G))
-    return Row(index, token, position, items_end)
+    index, token, position, spans_end = ptx.load_shared4(_entry(me, column & (G.rows - 1), G))
+    return Row(index, token, position, spans_end)
 
 
 @gluon.jit
@@ -54,12 +54,12 @@ def _write(
 ) -> None:
     """Each lane offers one row; the live ones close ranks."""
     survivors = warp.ballot(alive)
-    _, splits = spans_and_splits(position, G)
-    items_end = warp.running_sum(gl.where(alive, splits * G.shape.kv_heads, 0), me.lane)
+    spans, _ = spans_and_splits(position, G)
+    spans_end = warp.running_sum(gl.where(alive, spans * G.shape.kv_heads, 0), me.lane)
     entry = _entry(me, warp.bits_below(survivors, me.lane), G)
     ptx.store_shared2(entry, index, token, alive)
-    ptx.store_shared2(entry + 8, position, items_end, alive)
-    ptx.store_shared2(me.shared + G.shared.table, ptx.count_bits(survivors), items_end, me.lane == 31)
+    ptx.store_shared2(entry + 8, position, spans_end, alive)
+    ptx.store_shared2(me.shared + G.shared.table, ptx.count_bits(survivors), spans_end, me.lane == 31)
 
 
 @gluon.jit

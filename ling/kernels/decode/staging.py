@@ -19,7 +19,7 @@ def line(me: Thread, index: gl.tensor, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def receive_rows(
+def row_cells(
     me: Thread,
     cells: gl.tensor,
     rows: gl.tensor,
@@ -28,19 +28,19 @@ def receive_rows(
     ROWS: gl.constexpr,
     LINES: gl.constexpr,
 ) -> gl.tuple:
-    """This lane's word of each of the warp's LINES lines in each of ROWS rows, of which `rows` exist."""
+    """This lane's cell in each of the warp's LINES lines in each of ROWS rows, and whether it exists."""
     mine = cells + me.warp * 32 + me.lane
     addresses, wanted = (), ()
     for row in gl.static_range(ROWS):
         for j in gl.static_range(LINES):
             addresses = addresses + (mine + (row * ROW_BLOCKS + j * MATH_WARPS) * 32,)
-            wanted = wanted + (((row == 0) | (row < rows)) & (j * MATH_WARPS + me.warp < blocks),)
-    return mailbox.receive(addresses, wanted, me.tag)
+            wanted = wanted + ((row < rows) & (j * MATH_WARPS + me.warp < blocks),)
+    return addresses, wanted
 
 
 @gluon.constexpr_function
-def _rows_at_once(rows: int, lines: int) -> int:
-    return min(rows, max(1, 1 << (CELLS_AT_ONCE.value // lines).bit_length() >> 1))
+def _rows_at_once(rows: int, lines: int, k: int) -> int:
+    return min(rows, max(1, 1 << ((CELLS_AT_ONCE.value << k) // lines).bit_length() >> 1))
 
 
 @gluon.jit
@@ -48,9 +48,10 @@ def stage(
     me: Thread, cells: gl.tensor, blocks: gl.tensor, ROW_BLOCKS: gl.constexpr, LINES: gl.constexpr, G: gl.constexpr
 ) -> None:
     """The first `blocks` blocks at `cells` of every live row. Line j of a row is at j * G.rows + row."""
-    ROWS: gl.constexpr = _rows_at_once(G.rows, LINES)
+    ROWS: gl.constexpr = _rows_at_once(G.rows, LINES, G.knobs & 1)
     for first in range(0, me.live, ROWS):
-        pairs = receive_rows(me, cells + first * (ROW_BLOCKS * 32), me.live - first, blocks, ROW_BLOCKS, ROWS, LINES)
+        mine, wanted = row_cells(me, cells + first * (ROW_BLOCKS * 32), me.live - first, blocks, ROW_BLOCKS, ROWS, LINES)
+        pairs = mailbox.receive(mine, wanted, me.tag)
         for i in gl.static_range(ROWS * LINES):
             ptx.store_shared(line(me, first + (i % LINES * G.rows + i // LINES), G) + me.lane * 4, pairs[i])
     warp.synchronize()
@@ -61,13 +62,14 @@ def stage_normed(me: Thread, cells: gl.tensor, norm: gl.tensor, G: gl.constexpr)
     """Hidden states times the norm's weights. The division by their RMS is left to `norm_factor`, after the MMAs."""
     BLOCKS: gl.constexpr = G.shape.qkv.blocks
     LINES: gl.constexpr = G.shape.qkv.lines
-    ROWS: gl.constexpr = _rows_at_once(G.rows, LINES)
+    ROWS: gl.constexpr = _rows_at_once(G.rows, LINES, G.knobs & 1)
     weights = ()
     for j in gl.static_range(LINES):
         block = j * MATH_WARPS + me.warp
         weights = weights + (ptx.load(ptx.words(norm) + block * 32 + me.lane, block < BLOCKS),)
     for first in range(0, me.live, ROWS):
-        pairs = receive_rows(me, cells + first * (BLOCKS * 32), me.live - first, BLOCKS, BLOCKS, ROWS, LINES)
+        mine, wanted = row_cells(me, cells + first * (BLOCKS * 32), me.live - first, BLOCKS, BLOCKS, ROWS, LINES)
+        pairs = mailbox.receive(mine, wanted, me.tag)
         for row in gl.static_range(ROWS):
             squares = 0.0
             for j in gl.static_range(LINES):

@@ -16,6 +16,7 @@ from ling.kernels.decode import (
     sampling,
     staging,
     thread,
+    tiles,
     warp,
 )
 from ling.kernels.decode.arguments import Model, Sampler, header, header_field
@@ -86,6 +87,12 @@ def _load_layer(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: g
             loader_barrier(G)
         if S.shared_down.tiles > 0:
             cursor = load_dealt(me, cursor, model.shared_down, sparse, owned, S.shared_down, G)
+        if G.knobs & 2 and layer + 1 < S.layers:
+            for tile in range(me.program, S.qkv.tiles, G.programs):
+                tiles.prefetch(me, model.qkv, (layer + 1) * S.qkv.tiles + tile, S.qkv, G)
+            if G.knobs & 4:
+                for tile in range(owned, S.output.tiles, G.programs):
+                    tiles.prefetch(me, model.output, (layer + 1) * S.output.tiles + tile, S.output, G)
         if EARLY:
             loader_barrier(G)
         cursor = experts.load_up(me, cursor, model, sparse, G)

@@ -44,14 +44,22 @@ def load(me: Thread, cursor: Cursor, matrix: Packed, tile: gl.tensor, T: gl.cons
     for first in range(0, T.blocks, T.slot_blocks):
         source, offset, size = piece(matrix, tile, first, gl.minimum(T.blocks - first, T.slot_blocks), 0, me.lane, T)
         cursor = ring.fill(me, cursor, source, offset, size, G)
-        if G.knobs & 2 and T.bits == 16 and T.blocks > 8:
-            whole = matrix.data.to(gl.int64) + (tile.to(gl.int64) * 16 + (me.warp & 3) * 4) * (T.blocks * 128)
-            ptx.ordered(
-                "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; @$3 cp.async.bulk.prefetch.L2.global.L2::cache_hint [$1], $2, policy; }",
-                "=r,l,r,b",
-                (whole, T.blocks * 512, (first == 0) & (me.lane == 0)),
-            )
     return cursor
+
+
+@gluon.jit
+def prefetch(me: Thread, matrix: Packed, tile: gl.tensor, T: gl.constexpr, G: gl.constexpr) -> None:
+    """Brings a tile into L2, a slot's worth at a time."""
+    for first in range(0, T.blocks, T.slot_blocks):
+        count = gl.minimum(T.blocks - first, T.slot_blocks)
+        if T.bits == 16:  # any run of the tile's bytes will do
+            source = matrix.data.to(gl.int64) + (tile.to(gl.int64) * T.blocks + first) * 2048
+            size = gl.where(me.lane == 0, count * 2048, 0)
+        else:
+            source, _, size = piece(matrix, tile, first, count, 0, me.lane, T)
+        ptx.ordered("@$3 cp.async.bulk.prefetch.L2.global [$1], $2;", "=r,l,r,b", (source, size, size > 0))
+        if G.knobs >> 8:
+            ptx.ordered("nanosleep.u32 $1;", "=r,r", (G.knobs >> 8,))
 
 
 @gluon.jit
