@@ -56,8 +56,6 @@ class GpuOps:
             for tile in (tiles.attention_tile(self.card, decoding) for decoding in (False, True))
         }
 
-    _warm = (None, None, (0,))
-
     def pieces_wanted(self, tile: AttentionTile) -> int:
         """How many pieces of attention fill the card."""
         return max(1, tile.programs * self.card.programs // len(self.shard.kv_heads))
@@ -100,8 +98,6 @@ class GpuOps:
     def moe(self, x: Tensor, router: Tensor, bias: Tensor | None, experts: Mlp, shared: Mlp | None) -> Parts:
         # A shared expert of the routed ones' shape rides in their launches.
         riding = shared if shared and shared.down.shape == experts.down.shape[1:] else None
-        if tiles.WARM[0]:
-            self._warm = (experts.gate_up.data, experts.gate_up.scales, tiles.WARM)
         routes = self.route(x, router, bias, riding is not None)
         inner = self._grouped(x, experts.gate_up, riding.gate_up if riding else None, routes, first=True)
         outer = self._grouped(inner, experts.down, riding.down if riding else None, routes, first=False)
@@ -121,7 +117,7 @@ class GpuOps:
         )
         index, self._moe_layers_done = self._moe_layers_done, self._moe_layers_done + 1
         seats = self._tokens.last_seats if self.shard.moe_layers[index] == c.layers - 1 else self._tokens.seats
-        return routing.route(self.card, rule, logits, bias, held.start, seats, self.counts[index], self._warm)
+        return routing.route(self.card, rule, logits, bias, held.start, seats, self.counts[index])
 
     def sum_ranks(self, branch: Parts, mesh: Mesh) -> Parts:
         values = branch.values

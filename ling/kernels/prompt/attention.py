@@ -18,7 +18,14 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from ling.kernels.card import Card
 from ling.kernels.prompt.attention_work import FIELDS, AttentionTile
 from ling.kernels.prompt.launch import await_inputs, launch
-from ling.kernels.prompt.tensor_cores import accumulator_layout, finished, multiply, operand_layout, row_layout
+from ling.kernels.prompt.tensor_cores import (
+    accumulator_layout,
+    copy_async,
+    finished,
+    multiply,
+    operand_layout,
+    row_layout,
+)
 
 BLOCK = gl.constexpr(16)  # positions in a block of the cache
 PIECE_WORDS = gl.constexpr(len(FIELDS))
@@ -72,7 +79,7 @@ def _fetch(buffer, cache, blocks, start, end, heads: gl.constexpr, tile: gl.cons
     index = gl.arange(0, tile.positions, gl.SliceLayout(1, layout))[:, None]
     dims = gl.arange(0, heads.dim, gl.SliceLayout(0, layout))[None, :]
     pointers = cache + blocks.to(gl.int64) * (heads.kv * BLOCK * 2 * heads.dim) + ((index & 15) * 2 * heads.dim + dims)
-    async_copy.async_copy_global_to_shared(buffer, pointers, index < end - start)
+    copy_async(buffer, pointers, index < end - start)
 
 
 @gluon.jit

@@ -20,6 +20,7 @@ from ling.kernels.prompt.launch import await_inputs, launch
 from ling.kernels.prompt.routing import Routes
 from ling.kernels.prompt.tensor_cores import (
     accumulator_layout,
+    copy_async,
     finished,
     multiply,
     operand_layout,
@@ -64,7 +65,7 @@ class GemmTile:
 @gluon.jit
 def _fetch_tokens(buffer, rows, live, column):
     columns = column + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, rows.type.layout))[None, :]
-    async_copy.async_copy_global_to_shared(buffer, rows + columns, live)
+    copy_async(buffer, rows + columns, live)
 
 
 @gluon.jit

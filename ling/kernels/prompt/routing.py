@@ -63,18 +63,6 @@ def _in_best_groups(rank, group, KEPT: gl.constexpr):
     return keys == TAKEN
 
 
-@gluon.jit
-def _prefetch(base, index, SIZE: gl.constexpr):
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
-        "=r,l,r",
-        [base.to(gl.int64) + index * SIZE, SIZE],
-        gl.int32,
-        False,
-        1,
-    )
-
-
 @gluon.constexpr_function
 def _group_layout(groups, width):
     down = min(groups, 32)
@@ -83,8 +71,8 @@ def _group_layout(groups, width):
 
 @gluon.jit(do_not_specialize=["first_held"], do_not_specialize_on_alignment=["bias", "counts"])
 def route_tokens(
-    logits, bias, seats, weights, counts, members, first_held, warm, warm_scales,
-    rule: gl.constexpr, WARM: gl.constexpr, PARTS: gl.constexpr, CHAINED: gl.constexpr,
+    logits, bias, seats, weights, counts, members, first_held,
+    rule: gl.constexpr, PARTS: gl.constexpr, CHAINED: gl.constexpr,
 ):  # fmt: skip
     """One warp routes one token."""
     GROUP: gl.constexpr = rule.experts // rule.groups
@@ -101,11 +89,6 @@ def route_tokens(
     real = (group < rule.groups) & (within < GROUP)
     offset = 0.0 if bias is None else gl.load(bias + expert, real, 0.0)
     seated, seat = gl.load(seats), gl.load(seats + 1 + token)
-    if WARM[0] > 0:
-        for at in range(token, WARM[0] // WARM[2], gl.num_programs(0)):
-            _prefetch(warm, at, WARM[2])
-            if WARM[1] > 0:
-                _prefetch(warm_scales, at, WARM[2] // WARM[1])
     await_inputs(CHAINED)
     score = gl.full(expert.shape, 0.0, gl.float32, layout)
     for part in gl.static_range(PARTS):
@@ -149,14 +132,7 @@ def route_tokens(
 
 
 def route(
-    card: Card,
-    rule: Rule,
-    logits: Tensor,
-    bias: Tensor | None,
-    first_held: int,
-    seats: Tensor,
-    counts: Tensor,
-    warm=(None, None, (0,)),
+    card: Card, rule: Rule, logits: Tensor, bias: Tensor | None, first_held: int, seats: Tensor, counts: Tensor
 ) -> Routes:
     """Route the rows of `logits` [tokens, parts, experts]. `counts` must hold zeros.
 
@@ -166,5 +142,5 @@ def route(
     weights = torch.empty(tokens, rule.chosen + rule.shared, dtype=torch.float32, device=logits.device)
     members = torch.empty(rule.held + 1, tokens, dtype=torch.int32, device=logits.device)
     tensors = (logits, bias, seats, weights, counts, members)
-    launch(card, route_tokens, (tokens,), *tensors, first_held, *warm[:2], rule, warm[2], parts, num_warps=1)
+    launch(card, route_tokens, (tokens,), *tensors, first_held, rule, parts, num_warps=1)
     return Routes(weights, counts, members)

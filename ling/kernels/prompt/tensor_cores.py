@@ -7,6 +7,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere, hopper
 
+# Triton renamed this after 3.6.
+copy_async = getattr(ampere.async_copy, "async_load", None) or ampere.async_copy.async_copy_global_to_shared
+
 
 @gluon.constexpr_function
 def accumulator_layout(rows, columns, warps, wgmma):

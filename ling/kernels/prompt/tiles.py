@@ -21,7 +21,7 @@ _EXPERTS: dict[tuple[bool, bool], Table] = {
         (_ANY, GemmTile(128, 128, 64, 3, 8, True, registers=128, halvings=1)),
     ],
     (True, False): [
-        (4, GemmTile(64, 8, 256, 4, 4, False, span=4)),
+        (4, GemmTile(64, 8, 256, 3, 4, False, span=2)),
         (8, GemmTile(64, 16, 128, 4, 4, True, span=2)),
         (20, GemmTile(64, 32, 128, 3, 4, True, span=4)),
         (48, GemmTile(128, 64, 64, 4, 4, True, span=2, halvings=1)),
@@ -43,6 +43,7 @@ _EXPERTS: dict[tuple[bool, bool], Table] = {
 _DENSE: dict[bool, Table] = {
     True: [
         (32, GemmTile(64, 32, 128, 5, 4, True, splits=4)),
+        (64, GemmTile(64, 32, 256, 4, 4, True, splits=2)),
         (256, GemmTile(64, 64, 128, 5, 4, True, splits=2)),
         (768, GemmTile(128, 64, 64, 4, 4, True, staged=True)),
         (_ANY, GemmTile(128, 128, 64, 3, 4, True, staged=True)),
@@ -65,7 +66,6 @@ _HEAD: Table = [
     (_ANY, GemmTile(128, 128, 64, 3, 4, True)),
 ]
 CUBLAS_TOKENS = 256  # above this, cuBLAS multiplies unquantised dense matrices
-WARM = (0,)
 
 
 def _fit(card: Card, table: Table, size: float, outputs: int, inputs: int, bits: int) -> GemmTile:
@@ -105,8 +105,8 @@ HEAD_TOKENS = (1, *(int(limit) + 1 for limit, _ in _HEAD[:-1]))  # a count for e
 
 
 def attention_tile(card: Card, decoding: bool) -> AttentionTile:
-    if decoding:
-        return AttentionTile(16, 32, 3, 4, False, programs=2, decoding=True)
     if card.capability == 90:
-        return AttentionTile(64, 64, 3, 4, True, programs=2)
+        return AttentionTile(64, 64, 2 if decoding else 3, 4, True, programs=2, decoding=decoding, fetch_late=decoding)
+    if decoding:
+        return AttentionTile(16, 32, 2, 4, False, programs=2, decoding=True)
     return AttentionTile(64, 32, 2, 4, False, programs=2)

@@ -7,10 +7,9 @@ its own fragments, so the reshapes below only rename registers, which `assert_tr
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from ling.kernels.dequantize import int4_pair, int8_pair, scale_pairs
-from ling.kernels.prompt.tensor_cores import operand_layout, row_layout
+from ling.kernels.prompt.tensor_cores import copy_async, operand_layout, row_layout
 
 
 @gluon.constexpr_function
@@ -45,9 +44,9 @@ def _fetch(buffer, source, row, column, ROWS: gl.constexpr, COLUMNS: gl.constexp
     columns = gl.arange(0, buffer.shape[1], gl.SliceLayout(0, layout))[None, :]
     pointers = source + (row.to(gl.int64) * COLUMNS + column) + (rows * COLUMNS + columns)
     if ROWS % buffer.shape[0] == 0:
-        async_copy.async_copy_global_to_shared(buffer, pointers)
+        copy_async(buffer, pointers)
     else:
-        async_copy.async_copy_global_to_shared(buffer, pointers, rows < ROWS - row)
+        copy_async(buffer, pointers, rows < ROWS - row)
 
 
 @gluon.jit
