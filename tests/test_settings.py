@@ -63,7 +63,8 @@ def test_torchrun_beats_slurm_and_a_batch_script_is_no_step(monkeypatch):
     assert place(SLURM_PROCID=3, SLURM_LOCALID=1, SLURM_JOB_ID=7, SLURM_NTASKS=4) == Placement()
     step = place(SLURM_STEP_NUM_TASKS=4, SLURM_STEP_NUM_NODES=2, SLURM_STEP_ID=0, MASTER_ADDR="first")
     assert step == Placement("srun", 3, 4, 1, 2, "first", 20259)
-    assert place(RANK=5, WORLD_SIZE=8, TORCHELASTIC_RUN_ID="x").rank == 5
+    assert place(RANK=5, WORLD_SIZE=8, LOCAL_RANK=0) == Placement("variables", 5, 8, 0, 1, "first", 29500)
+    assert place(TORCHELASTIC_RUN_ID="x", LOCAL_WORLD_SIZE=4) == Placement("torchrun", 5, 8, 0, 4, "first", 29500)
 
 
 def test_the_manual_lists_every_flag():

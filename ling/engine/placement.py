@@ -31,13 +31,14 @@ def find_placement() -> Placement:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         rank, world = int(env["RANK"]), int(env["WORLD_SIZE"])
+        address = env.get("MASTER_ADDR", LOOPBACK)
         return Placement(
             "torchrun" if "TORCHELASTIC_RUN_ID" in env else "gunicorn" if GUNICORN_MARK in env else "variables",
             rank,
             world,
             int(env.get("LOCAL_RANK", rank)),
-            int(env.get("LOCAL_WORLD_SIZE", world)),
-            env.get("MASTER_ADDR", LOOPBACK),
+            int(env.get("LOCAL_WORLD_SIZE", world if address in (LOOPBACK, "localhost") else 1)),
+            address,
             int(env.get("MASTER_PORT", 29500)),
         )
     if "SLURM_STEP_NUM_TASKS" in env:  # a batch script has SLURM_PROCID too, but is no step

@@ -26,6 +26,10 @@ class RankZero(Worker):
         self.ranks: list[subprocess.Popen] = []
         super().load_wsgi()
 
+    def handle_quit(self, sig: int, frame: object) -> None:
+        """gunicorn's quick stop, as on Ctrl-C. The other ranks die with this process."""
+        os._exit(0)
+
     def run(self) -> None:
         from ling.server.front import serve_app
 

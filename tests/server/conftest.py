@@ -22,6 +22,17 @@ def env(tiny_model):
     }
 
 
+@pytest.fixture
+def held_index(tiny_model, tmp_path):
+    """The index of a copy of the tiny checkpoint. It is a pipe, so loading waits until it is written."""
+    index = tmp_path / "model.safetensors.index.json"
+    for file in tiny_model.iterdir():
+        if file.name != index.name:
+            (tmp_path / file.name).symlink_to(file)
+    os.mkfifo(index)
+    return index
+
+
 def assert_reference_answers(server, api_key="none", longest=100):
     """The server continues the reference prompts, in one batch, as the official model code does."""
     cases = [case for case in CASES if len(case["prompt_ids"]) <= longest]

@@ -1,4 +1,3 @@
-import os
 import signal
 import time
 
@@ -19,17 +18,12 @@ def test_two_ranks_serve_on_loopback_and_drain(env):
         assert server.wait() == 0
 
 
-def test_slow_loading_is_not_killed_and_hup_stops_the_job(env, tiny_model, tmp_path):
-    index = "model.safetensors.index.json"
-    for file in tiny_model.iterdir():
-        if file.name != index:
-            (tmp_path / file.name).symlink_to(file)
-    os.mkfifo(tmp_path / index)  # loading waits until this is written
-    with Server("--timeout", 3, launcher=GUNICORN, env=env | {"LING_MODEL": tmp_path}, ready=False) as server:
+def test_slow_loading_is_not_killed_and_hup_stops_the_job(env, tiny_model, held_index):
+    with Server("--timeout", 3, launcher=GUNICORN, env=env | {"LING_MODEL": held_index.parent}, ready=False) as server:
         wait_until(lambda: server.health() == 503, "it answers while loading")
         time.sleep(5)
         assert server.health() == 503
-        (tmp_path / index).write_bytes((tiny_model / index).read_bytes())
+        held_index.write_bytes((tiny_model / held_index.name).read_bytes())
         server.wait_ready()
         assert_reference_answers(server)
         server.process.send_signal(signal.SIGHUP)
@@ -42,6 +36,13 @@ def test_a_killed_worker_is_not_replaced_and_takes_its_ranks_along(env):
         server.processes()[1].kill()
         assert server.wait() == 1
         assert server.log.count("Booting worker") == 1
+
+
+def test_ctrl_c_stops_quietly(env):
+    with Server(launcher=GUNICORN, env=env) as server:
+        server.process.send_signal(signal.SIGINT)
+        assert server.wait() == 0
+        assert "Traceback" not in server.log
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,12 @@ def test_pipeline_stages_answer_and_score_as_one_rank_does(env, tiny_server):
         assert server.terminate() == 0
 
 
+def test_sigterm_while_loading_exits_0(env, held_index):
+    with Server("--tp", 2, env=env | {"LING_MODEL": held_index.parent}, ready=False) as server:
+        wait_until(lambda: server.health() == 503, "it answers while loading")
+        assert server.terminate() == 0
+
+
 def test_killing_the_front_process_leaves_no_rank(env):
     with Server("--tp", 2, env=env) as server:
         server.processes()[-1].suspend()
