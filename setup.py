@@ -10,6 +10,7 @@ setup(
     package_data={"ling": ["web/**/*"]},
     entry_points={"console_scripts": ["ling = ling.cli.main:main"]},
     install_requires=[
+        "aiohttp>=3.10,<4",
         "fastapi>=0.115,<1",
         "gunicorn>=27,<28",
         "httptools>=0.6",
@@ -19,8 +20,10 @@ setup(
         "numpy>=2.0,<3",
         "orjson>=3.10",
         "prometheus-client>=0.20",
+        "prompt_toolkit>=3.0.43,<4",
         "psutil>=6",
         "pydantic>=2.10,<3",
+        "rich>=13.7",
         "safetensors>=0.4.5,<1",
         "tokenizers>=0.22,<1",
         "torch>=2.11",
@@ -31,13 +34,13 @@ setup(
     ],
     extras_require={
         "test": [
-            "aiohttp",
             "compressed-tensors",
             "gguf",
             "httpx",
             "hypothesis",
             "mypy",
             "openai",
+            "pexpect",
             "pytest",
             "ruff",
             "setuptools>=70",
