@@ -104,7 +104,7 @@ class GpuOps:
         routed = Parts(outer, routes.weights)
         if shared is None or riding:
             return routed
-        return Parts(residual.summed(self.card, routed).add_(residual.summed(self.card, self.mlp(x, shared)))[:, None])
+        return Parts(residual.summed(self.card, routed, self.mlp(x, shared).values)[:, None])
 
     def route(self, x: Tensor, router: Tensor, bias: Tensor | None, shared: bool) -> routing.Routes:
         c, held = self.config, self.shard.experts

@@ -69,11 +69,15 @@ def add_and_norm(
 
 
 @gluon.jit
-def add_parts(values, weights, out, PARTS: gl.constexpr, WIDTH: gl.constexpr, CHAINED: gl.constexpr):
+def add_parts(
+    values, weights, more, out, PARTS: gl.constexpr, MORE: gl.constexpr, WIDTH: gl.constexpr, CHAINED: gl.constexpr
+):
     token = gl.program_id(0)
     columns = _columns(WIDTH)
     await_inputs(CHAINED)
     total = sum_parts(values, weights, token, columns, columns < WIDTH, PARTS, WIDTH)
+    if more is not None:
+        total += sum_parts(more, None, token, columns, columns < WIDTH, MORE, WIDTH)
     gl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 
@@ -100,9 +104,10 @@ def add_norm(
     return out
 
 
-def summed(card: Card, branch: Parts) -> Tensor:
-    """float32 [tokens, features]."""
+def summed(card: Card, branch: Parts, more: Tensor | None = None) -> Tensor:
+    """float32 [tokens, features]. `more` holds further parts, without weights."""
     tokens, parts, width = branch.values.shape
     out = torch.empty(tokens, width, dtype=torch.float32, device=branch.values.device)
-    launch(card, add_parts, (tokens,), *branch, out, parts, width, num_warps=_warps(width), maxnreg=ROOMY)
+    arguments = (*branch, more, out, parts, 0 if more is None else more.shape[1], width)
+    launch(card, add_parts, (tokens,), *arguments, num_warps=_warps(width), maxnreg=ROOMY)
     return out
