@@ -40,6 +40,7 @@ setup(
             "hypothesis",
             "mypy",
             "openai",
+            "playwright",
             "pexpect",
             "pytest",
             "ruff",
