@@ -17,6 +17,7 @@ setup(
         "huggingface_hub>=1.0,<2",
         "jinja2>=3.1",
         "llguidance>=1.7,<2",
+        "markdown-it-py>=3",
         "numpy>=2.0,<3",
         "orjson>=3.10",
         "prometheus-client>=0.20",

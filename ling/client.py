@@ -10,6 +10,7 @@ import aiohttp
 import orjson
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)
 _SILENCE = aiohttp.ClientTimeout(sock_connect=10, sock_read=600)  # for all but whole replies, which may take any time
 
@@ -27,6 +28,18 @@ class ServerError(RuntimeError):
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", help=f"the server, with or without /v1 (default: {DEFAULT_URL})")
     parser.add_argument("--api-key", metavar="KEY", help="its key (default: LING_API_KEY)")
+
+
+def _encode(body: Json) -> bytes:
+    try:
+        return orjson.dumps(body)
+    except TypeError as error:
+        raise ServerError({"message": f"The request cannot be sent: {error}."}) from None
+
+
+def streamed(body: Json) -> bytes:
+    """A body for `Client.events`, asking for running token counts: a chunk may hold several tokens."""
+    return _encode(body | {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}})
 
 
 class Client:
@@ -68,13 +81,16 @@ class Client:
             return await response.text()
 
     async def model(self, name: str | None = None) -> Json:
-        """The server's entry for the model of that name, or else for its first."""
+        """The server's entry for the model of that name, or for its first if there is no name."""
         async with self._request("/v1/models") as response:
             models = (await response.json())["data"]
-        return next((model for model in models if model["id"] == name), models[0])
+        for model in models:
+            if name in (None, model["id"]):
+                return model
+        raise ServerError({"message": f"The server has {', '.join(model['id'] for model in models)}, not {name}."})
 
     async def post(self, path: str, body: Json) -> Json:
-        async with self._request(path, orjson.dumps(body), _TIMEOUT) as response:
+        async with self._request(path, _encode(body), _TIMEOUT) as response:
             return await response.json(loads=orjson.loads)
 
     async def events(self, path: str, body: bytes) -> AsyncGenerator[Json, None]:

@@ -8,10 +8,9 @@ from statistics import fmean
 from time import perf_counter
 
 import numpy as np
-import orjson
 
 from ling.bench.trace import Trace, Unmeasurable, all_decoding, decode_rate
-from ling.client import Client, Json, ServerError
+from ling.client import COMPLETIONS, Client, Json, ServerError, streamed
 
 GREEDY = {"temperature": 0}
 SAMPLED = {"temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.05}
@@ -34,9 +33,8 @@ class Load:
     def _body(self, prompt: list[int], tokens: int, sampling: Json = GREEDY) -> bytes:
         if len(prompt) + tokens > (context := self._model.get("max_model_len") or 2**63):
             raise Unmeasurable(f"the server's context is {context:,} tokens")
-        options = {"include_usage": True, "continuous_usage_stats": True}
         request = {"model": self._model["id"], "prompt": prompt, "max_tokens": tokens, "ignore_eos": True}
-        return orjson.dumps(request | sampling | {"stream": True, "stream_options": options})
+        return streamed(request | sampling)
 
     async def _connect(self, count: int) -> None:
         await asyncio.gather(*(self._client.text("/v1/models") for _ in range(count)))
@@ -45,7 +43,7 @@ class Load:
         await asyncio.sleep(delay)
         trace, count = trace or Trace(), 0
         trace.sent = perf_counter()
-        async with aclosing(self._client.events("/v1/completions", body)) as events:
+        async with aclosing(self._client.events(COMPLETIONS, body)) as events:
             async for event in events:
                 usage = event.get("usage") or {}
                 trace.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0

@@ -42,6 +42,7 @@ def _list_of(parse: Callable[[str], Any]) -> Callable[[str], tuple[Any, ...]]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = number(int, 1, 2**20)
     add_server_flags(parser)
+    parser.add_argument("--served-model-name", metavar="NAME", help="(default: the server's first model)")
     parser.add_argument("--lines", type=_list_of(_kind), default=KINDS, help=f"some of {','.join(KINDS)}")
     parser.add_argument("--runs", type=count, default=5, metavar="N", help="to take the median of (default: 5)")
     parser.add_argument("--json", action="store_true", help="print one JSON object; the table goes to standard error")
@@ -83,7 +84,7 @@ async def _bench(args: argparse.Namespace) -> Json:
         print(text, file=sys.stderr if args.json else sys.stdout, flush=True)
 
     async with Client(args.url, args.api_key) as client:
-        model = await client.model(args.model)
+        model = await client.model(args.served_model_name)
         limits = _limits(args, model)
         # The last ids are special tokens and padding.
         load = Load(client, model, limits.config.vocab_size * 9 // 10 if limits else _SAFE_VOCABULARY)

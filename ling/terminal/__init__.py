@@ -1,0 +1,1 @@
+"""What `ling chat` and `ling run` are made of."""
