@@ -18,24 +18,25 @@ _EXPERTS: dict[tuple[bool, bool], Table] = {
         (8, GemmTile(64, 16, 128, 4, 4, True)),
         (20, GemmTile(128, 32, 128, 4, 4, True)),
         (48, GemmTile(128, 64, 128, 3, 4, True, halvings=1)),
-        (_ANY, GemmTile(128, 128, 64, 3, 8, True, registers=128, halvings=1)),
+        (_ANY, GemmTile(128, 128, 64, 4, 8, True, staged=True, registers=128, halvings=2)),
     ],
     (True, False): [
         (4, GemmTile(64, 8, 256, 3, 4, False, span=2)),
         (8, GemmTile(64, 16, 128, 4, 4, True, span=2)),
         (20, GemmTile(64, 32, 128, 3, 4, True, span=4)),
         (48, GemmTile(128, 64, 64, 4, 4, True, span=2, halvings=1)),
-        (_ANY, GemmTile(128, 128, 64, 4, 8, True, span=2, registers=128, halvings=1)),
+        (_ANY, GemmTile(128, 128, 64, 4, 8, True, span=2, registers=128, halvings=2)),
     ],
     (False, True): [
         (8, GemmTile(64, 16, 128, 4, 4, False)),
-        (48, GemmTile(64, 64, 128, 3, 4, True, halvings=1)),
-        (_ANY, GemmTile(128, 128, 64, 3, 8, True, staged=True, registers=128, halvings=1)),
+        (20, GemmTile(64, 64, 128, 3, 4, True, halvings=1)),
+        (128, GemmTile(128, 128, 64, 3, 8, True, staged=True, registers=128, halvings=1)),
+        (_ANY, GemmTile(256, 128, 64, 4, 8, True, staged=True, halvings=1)),
     ],
     (False, False): [
         (8, GemmTile(64, 16, 128, 4, 4, False, span=4)),
         (48, GemmTile(128, 64, 64, 3, 4, True, halvings=1)),
-        (_ANY, GemmTile(128, 128, 64, 3, 8, True, span=2, registers=128, halvings=1)),
+        (_ANY, GemmTile(128, 128, 64, 3, 4, True, staged=True, halvings=1)),
     ],
 }
 
