@@ -15,7 +15,7 @@ from ling.client import COMPLETIONS, Client, Json, ServerError, streamed
 GREEDY = {"temperature": 0}
 SAMPLED = {"temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.05}
 MIXED_PROMPTS, MIXED_ANSWERS = (50, 4000), (32, 256)
-_EXPERTS_GAUGE = re.compile(r"^ling:distinct_experts_per_layer\S* (\S+)", re.MULTILINE)
+_EXPERTS_GAUGE = re.compile(r"^ling:distinct_experts_per_layer\b.* (\S+)$", re.MULTILINE)
 _GAUGE_SECONDS = 0.1
 
 Figures = dict[str, float]

@@ -69,14 +69,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _limits(args: argparse.Namespace, model: Json) -> Limits | None:
     source = args.model or (model.get("owned_by") == "ling" and (model.get("root") or model["id"]))
+    if not source:
+        return None
     try:
-        config = read_config(source) if source else None
+        config = read_config(source)
     except ModelError:
         if args.model:
             raise
         return None  # the server calls it by another name, or its folder is on another machine
-    quantize = args.quantize or model.get("quantize")
-    return config and Limits(config, quantize or config.stored_quantize, args.bandwidth * 1e9, args.tflops * 1e12)
+    quantize = args.quantize or model.get("quantize") or config.stored_quantize
+    return Limits(config, quantize, args.bandwidth * 1e9, args.tflops * 1e12)
 
 
 async def _bench(args: argparse.Namespace) -> Json:

@@ -5,7 +5,6 @@ import asyncio
 import logging
 import os
 import socket
-import sys
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
@@ -44,7 +43,6 @@ def connect(args: argparse.Namespace) -> AbstractAsyncContextManager[Client]:
 @asynccontextmanager
 async def _load(settings: Settings) -> AsyncIterator[Client]:
     """Serves the API on a socket that only this user can open."""
-    print(f"Loading {settings.model or 'the default model'}...", file=sys.stderr)
     import uvicorn
 
     from ling.api.app import create_app

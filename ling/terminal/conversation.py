@@ -15,7 +15,7 @@ from ling.client import CHAT, COMPLETIONS, Client, Json, ServerError
 from ling.settings import number
 from ling.terminal.answer import Answer, printable
 from ling.terminal.connection import with_system
-from ling.terminal.markdown import MarkdownStream
+from ling.terminal.markdown import MarkdownStream, split_open_block
 
 HELP = """\
 /clear          forget the conversation
@@ -101,7 +101,8 @@ class Conversation:
             return self._note("There is no unfinished answer to go on with.")
         room = max(1, self._model.get("max_model_len", 0) - len(self._unfinished))
         most = min(room, self._settings.get("max_tokens", room))
-        answer = await self._answer(COMPLETIONS, {"prompt": self._unfinished, "max_tokens": most})
+        _, lead = split_open_block(self._messages[-1]["content"])  # drawn again, so that code goes on as code
+        answer = await self._answer(COMPLETIONS, {"prompt": self._unfinished, "max_tokens": most}, lead)
         if answer.tokens:
             self._messages[-1]["content"] += answer.text
             self._keep_place(answer)
@@ -113,11 +114,14 @@ class Conversation:
             notice = " The context is full; /clear starts again."
         self._note(f"{answer.summary()}.{notice}")
 
-    async def _answer(self, path: str, fields: Json) -> Answer:
+    async def _answer(self, path: str, fields: Json, lead: str = "") -> Answer:
         body = {"model": self._model["id"], "return_token_ids": True, **self._settings, **fields}
         body.pop("system", None)
         answer, loop = Answer(), asyncio.get_running_loop()
         thoughts, reply = MarkdownStream(self._console, "dim"), MarkdownStream(self._console)
+
+        if lead:
+            reply.add(lead)
 
         def show(piece: str) -> None:
             thoughts.close()

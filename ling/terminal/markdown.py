@@ -14,6 +14,14 @@ _FRAME_SECONDS = 0.05
 _PARSER = MarkdownIt(options_update={"html": False}).enable(["strikethrough", "table"])  # rich would drop `<T>` as HTML
 
 
+def split_open_block(text: str) -> tuple[str, str]:
+    """The blocks that more text cannot change, and the rest."""
+    lines = text.split("\n")
+    whole_lines = _PARSER.parse("\n".join(lines[:-1]))  # half a line may still become another kind of block
+    start = max((token.map[0] for token in whole_lines if token.level == 0 and token.map), default=0)
+    return "\n".join(lines[:start]), "\n".join(lines[start:])
+
+
 class MarkdownStream:
     """Finished blocks are printed once. Only the open one is redrawn, and of that only what fits the screen."""
 
@@ -27,12 +35,8 @@ class MarkdownStream:
         self._open += printable(text)
         if (began := monotonic()) < self._next_frame:
             return
-        lines = self._open.split("\n")
-        whole_lines = _PARSER.parse("\n".join(lines[:-1]))  # half a line may still become another kind of block
-        starts = [token.map[0] for token in whole_lines if token.level == 0 and token.map]
-        if len(starts) > 1:
-            self._print("\n".join(lines[: starts[-1]]))
-            self._open = "\n".join(lines[starts[-1] :])
+        finished, self._open = split_open_block(self._open)
+        self._print(finished)
         self._live.start()
         self._live.update(SegmentLines(self._render(self._open)[2 - self._console.height :], True), refresh=True)
         self._next_frame = monotonic() + max(_FRAME_SECONDS, 4 * (monotonic() - began))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import sys
 from collections import deque
 from collections.abc import Iterable
@@ -16,11 +17,18 @@ _HELD_RESULTS = 4096  # that may wait in memory behind one slow request
 _BUSY_TRIES, _BUSY_SECONDS = 300, 1
 
 
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text} is not a number that JSON allows. Write null for the default.")
+    return value
+
+
 def parse_line(line: str) -> Json:
     """A line as an object. A string is a user's message, and a list is the messages."""
     try:
         line.encode()
-        request = json.loads(line.strip().lstrip("\ufeff"))  # files that were joined have marks in the middle
+        text = line.strip().lstrip("\ufeff")  # files that were joined have marks in the middle
+        request = json.loads(text, parse_float=_finite, parse_constant=_finite)
     except UnicodeEncodeError:
         raise ValueError("The line is not UTF-8. Save the file as UTF-8.") from None
     except json.JSONDecodeError as error:

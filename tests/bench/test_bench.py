@@ -1,13 +1,17 @@
+import asyncio
 import json
 from pathlib import Path
 
 import pytest
+from aiohttp import test_utils, web
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ling.bench import load
 from ling.bench.limits import Limits
 from ling.bench.trace import Trace, Unmeasurable, decode_rate
 from ling.cli.main import main
+from ling.client import Client, ServerError
 from ling.model.config import ModelConfig
 from tests.servers import free_port
 
@@ -45,8 +49,10 @@ def test_limits_of_ling_mini_on_an_h100(work, rate):
     assert work[0] * work[1] / Limits(MINI, None, 3.21e12, 798e12).seconds(*work) == pytest.approx(rate, rel=0.02)
 
 
-def test_the_table_from_a_real_server(tiny_server, tiny_model, capsys):
-    sizes = "--rows 1,4 --prompt 20 --tokens 48 --prompts 64,256 --long-context 1000000 --requests 1 --runs 2"
+def test_the_table_from_a_real_server(tiny_server, tiny_model, capsys, monkeypatch):
+    monkeypatch.setattr(load, "MIXED_PROMPTS", (50, 200))
+    monkeypatch.setattr(load, "MIXED_ANSWERS", (8, 16))
+    sizes = "--rows 1,4 --prompt 20 --tokens 48 --prompts 64,256 --long-context 1000000 --requests 3 --runs 2"
     assert main(["bench", "--url", f"{tiny_server.url}/v1/", "--model", str(tiny_model), "--json", *sizes.split()]) == 0
     out, table = capsys.readouterr()
     lines = {line["name"]: line for line in json.loads(out)["lines"]}
@@ -55,6 +61,46 @@ def test_the_table_from_a_real_server(tiny_server, tiny_model, capsys):
     assert lines["first token, 256 cached + 32 new"]["cached_tokens"] == 256
     assert 0 < lines["decode, 4 rows"]["value"] < lines["decode, 4 rows"]["limit"]
     assert all(line["value"] > 0 for line in lines.values())
+
+
+def decode_against_script(ending):
+    """One run against a server that streams until its gauge has been read twice."""
+    readings = []
+
+    async def complete(request):
+        await (response := web.StreamResponse()).prepare(request)
+        count = 0
+        while len(readings) < 2:
+            count += 4
+            await response.write(b': waiting\r\n\r\ndata: {"choices": [{}], "usa')
+            await asyncio.sleep(0.005)
+            await response.write(b'ge": {"completion_tokens": %d}}\r\n\r\n' % count)
+        await response.write(ending)
+        return response
+
+    async def page(request):
+        readings.extend([1] * (request.path == "/metrics"))
+        return web.Response(text='ling:distinct_experts_per_layer{model_name="my model"} 57.0\n')
+
+    async def run():
+        app = web.Application()
+        app.add_routes([web.post("/v1/completions", complete), web.get("/{path:.*}", page)])
+        async with test_utils.TestServer(app) as server, Client(str(server.make_url("")), None) as client:
+            return await load.Load(client, {"id": "my model", "owned_by": "ling"}, 100).decode(2, 8, 1000)
+
+    return asyncio.run(run())
+
+
+def test_distinct_experts_are_read_while_rows_decode():
+    assert decode_against_script(b"data: [DONE]\n\n")["experts"] == 57
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"), [(b"", "ended the"), (b'data: {"error": {"message": "Lost"}}\n', "Lost")]
+)
+def test_a_broken_stream_gives_no_figure(ending, message):
+    with pytest.raises(ServerError, match=message):
+        decode_against_script(ending)
 
 
 def test_no_server(capsys):

@@ -38,7 +38,7 @@ def test_a_session_in_a_terminal(tiny_server):
         say("Hello", r"5 tokens, [\d,.]+ tok/s, first token [\d,]+ ms, \d+ cached. Cut short")
         say("/tokens 40000", "max_tokens: 40000")
         say("Again", "maximum context length.*/clear")
-        say("/more", "\x1b\\[\\?25l.*\x1b\\[2K")  # the answer has been drawn more than once
+        say("/more", "(\x1b\\[2K.*){3}")  # the answer has been redrawn
         chat.sendintr()
         chat.expect("Cut short; /more")
         wait_until(lambda: not running(), "the request is cancelled")

@@ -48,17 +48,18 @@ def test_a_batch_keeps_its_order_and_a_bad_line_loses_no_other(tiny_server, tmp_
         7,
     ]
     lines = [json.dumps(request, ensure_ascii=False) for request in requests] + ["", '{"messages": [', '"\\ud800"']
+    lines.append('{"prompt": "x", "max_tokens": NaN}')
     (file := tmp_path / "in.jsonl").write_text("\n".join(lines), encoding, newline=newline)
     assert main(["run", str(file), "--url", tiny_server.url, *GREEDY]) == 1
     out, errors = capsys.readouterr()
     results = [json.loads(line) for line in out.splitlines()]
-    assert [result["line"] for result in results] == [1, 2, 3, 4, 5, 6, 8, 9]
-    assert [result["line"] for result in results if "error" in result] == [3, 5, 6, 8, 9]
+    assert [result["line"] for result in results] == [1, 2, 3, 4, 5, 6, 8, 9, 10]
+    assert [result["line"] for result in results if "error" in result] == [3, 5, 6, 8, 9, 10]
     assert results[0]["response"]["usage"]["completion_tokens"] == 40
     assert (results[1]["custom_id"], results[2]["id"], results[2]["error"]["param"]) == ("b", 3, "temperature")
     for result, text in ((results[1], "é\u2028"), (results[3], "plain")):
         assert result["response"]["choices"][0]["message"]["content"] == expected(tiny_server, user(text))
-    assert "line 8: Not JSON" in errors and errors.endswith("5 of 8 requests failed.\n")
+    assert "line 8: Not JSON" in errors and errors.endswith("6 of 9 requests failed.\n")
 
 
 def test_a_line_in_another_encoding_is_refused_alone(tiny_server):
