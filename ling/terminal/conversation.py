@@ -2,10 +2,13 @@
 
 import argparse
 import asyncio
+import os
 import re
 import signal
-from collections.abc import Callable
-from contextlib import closing, suppress
+import termios
+import tty
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
@@ -32,6 +35,21 @@ _SETTINGS = {
     "system": ("system", str),
 }
 _COMMAND = re.compile(r"/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)  # so `/etc/hosts ...` is a message
+
+
+@contextmanager
+def _no_echo() -> Iterator[None]:
+    """Keys pressed during an answer, Ctrl-C too, would otherwise move the cursor that its redrawing counts on."""
+    if not os.isatty(0):
+        yield
+        return
+    before, quiet = termios.tcgetattr(0), termios.tcgetattr(0)
+    quiet[tty.LFLAG] = quiet[tty.LFLAG] & ~termios.ECHO | termios.NOFLSH
+    termios.tcsetattr(0, termios.TCSANOW, quiet)
+    try:
+        yield
+    finally:
+        termios.tcsetattr(0, termios.TCSANOW, before)
 
 
 class Conversation:
@@ -130,7 +148,7 @@ class Conversation:
         reading = asyncio.create_task(answer.read(self._client, path, body, show, thoughts.add))
         loop.add_signal_handler(signal.SIGINT, reading.cancel)
         try:
-            with closing(reply), closing(thoughts), suppress(asyncio.CancelledError):
+            with _no_echo(), closing(reply), closing(thoughts), suppress(asyncio.CancelledError):
                 await reading
         except ServerError as error:
             full = error.error.get("code") == "context_length_exceeded"
