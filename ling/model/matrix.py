@@ -13,10 +13,10 @@ lane = 4g + t, k-step s, register r and half h, the weight meant is at row g + 8
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ling.model.config import TILE_COLUMNS, TILE_ROWS
+from ling.model.product import product
 from ling.model.schemes import GROUP_COLUMNS, UNQUANTIZED
 
 _DATA_BLOCK = {4: (32, 4), 8: (2, 32, 4)}
@@ -108,13 +108,13 @@ class Matrix:
     def multiply(self, x: Tensor) -> Tensor:
         """x [tokens, in] times the transpose of this [out, in] matrix, in the dtype of x."""
         if self.scales is None and self.data.dtype == x.dtype:
-            return F.linear(x, self.data)
+            return product(x, self.data)
         rows, columns = self.shape
         step = max(1, (_GPU_WEIGHTS if x.is_cuda else _CPU_WEIGHTS) // columns // TILE_ROWS) * TILE_ROWS
         if self.scales is not None:  # reordering the columns of x is far cheaper than those of the weights
             x = _reorder(x, _COLUMNS, _WIDENED[self.bits], columns).reshape(x.shape)
         parts = [self] if rows <= step else [self.rows(start, start + step) for start in range(0, rows, step)]
-        return torch.cat([F.linear(x, part._widen().to(x.dtype)) for part in parts], 1)
+        return torch.cat([product(x, part._widen().to(x.dtype)) for part in parts], 1)
 
     def _widen(self) -> Tensor:
         """[all rows, in]. If quantised, bf16 with the columns in the order `_WIDENED`, which moves only whole words."""
