@@ -1,25 +1,49 @@
 // Markdown as a tree of {tag, attributes, children}, whose leaves are strings. No HTML is made or parsed: tags come
 // from the parser's own rules, and the one attribute that holds a model's words is a checked link.
 //
-// Blocks also have `line`, where they start in the source. A block that can grow long has `parts`: its items, rows or
-// runs of code lines, each with a `line`.
+// Parsing can start again at a block's `line`, with the lines of its `opening` (a table's head) put first. It can also
+// at each of a fence's `parts`, which are runs of lines.
 
 import MarkdownIt from "./vendor/markdown-it.js";
 
 const CODE_LINES_A_PART = 20;
+// A browser lays out a whole list or table again when it grows, so long ones become several.
+const ITEMS_A_LIST = 20;
+const ROWS_A_TABLE = 50;
 
 // An image would be fetched unasked. A link definition would change text that has already been shown.
 const parser = new MarkdownIt({ html: false, linkify: true }).disable(["image", "reference"]);
 parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false }); // "setup.py" is not a site
 parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
 
-export function parseBlocks(source) {
+/** If `source` starts within a numbered list, `firstNumber` is the number that it has reached. */
+export function parseBlocks(source, firstNumber) {
   const blocks = nest(parser.parse(source, {}));
-  for (const block of blocks) {
-    if (block.tag === "ul" || block.tag === "ol") block.parts = block.children;
-    if (block.tag === "table") block.parts = block.children[1]?.children;
-  }
-  return blocks;
+  if (firstNumber && blocks[0]?.tag === "ol") blocks[0].attributes.start = firstNumber;
+  return blocks.flatMap((block) => {
+    if (block.tag === "ul" || block.tag === "ol") return splitList(block);
+    return block.tag === "table" && block.children[1] ? splitTable(block) : block;
+  });
+}
+
+function splitList({ tag, attributes, children }) {
+  return runsOf(children, ITEMS_A_LIST, (items, index) => {
+    const numbering = tag === "ol" ? { start: String(Number(attributes.start) + index) } : {};
+    return node(tag, numbering, items, items[0].line);
+  });
+}
+
+function splitTable({ children: [head, body], line }) {
+  return runsOf(body.children, ROWS_A_TABLE, (rows, index) => {
+    const table = node("table", {}, [head, node("tbody", {}, rows)], line);
+    return index ? { ...table, line: rows[0].line, opening: [line, line + 1] } : table;
+  });
+}
+
+function runsOf(items, size, make) {
+  const runs = [];
+  for (let index = 0; index < items.length; index += size) runs.push(make(items.slice(index, index + size), index));
+  return runs;
 }
 
 function nest(tokens) {
@@ -71,11 +95,10 @@ function leavesOf(token) {
 
 function codeBlock({ type, content, info, map: [line] }) {
   const lines = content.replace(/\n$/, "").split("\n");
-  const parts = [];
-  for (let start = 0; start < lines.length; start += CODE_LINES_A_PART) {
-    const text = lines.slice(start, start + CODE_LINES_A_PART).join("\n");
-    parts.push(node("span", {}, [`${text}\n`], line + 1 + start));
-  }
+  const parts = runsOf(lines, CODE_LINES_A_PART, (run, index) => ({
+    ...node("span", {}, [`${run.join("\n")}\n`], line + 1 + index),
+    opening: [line],
+  }));
   const language = node("span", {}, [info.trim().split(/\s/)[0] || "text"]);
   const caption = node("figcaption", {}, [language, node("button", { class: "copy", "aria-label": "Copy code" })]);
   const block = node("figure", {}, [caption, node("pre", { dir: "ltr" }, [node("code", {}, parts)])], line);

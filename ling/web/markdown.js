@@ -4,32 +4,42 @@
 
 import { parseBlocks } from "./markdown-tree.js";
 
-// A paragraph has no parts to settle, so one past this many characters is shown in pieces until the text ends.
+// Blocks are grouped in pages of about this many characters, which the browser skips while they are out of sight.
+const PAGE_LENGTH = 1500;
+// A paragraph cannot settle bit by bit, so one past this many characters is shown in pieces until the text ends.
 const LONGEST_LIVE_PARAGRAPH = 3000;
 
 export class MarkdownView {
   #root;
-  #shown = 0; // characters
-  #pending = ""; // the source that is not settled
-  #lastSettled = new WeakMap(); // a child, by its parent element
-  #inPieces = false;
+  #shown; // characters
+  #pending; // the source that is not settled
+  #first; // the block that it starts with
+  #lastSettled; // a child, by its parent element
+  #inPieces;
 
   constructor(root) {
     this.#root = root;
+    this.#unsettle();
   }
 
   /** Each `text` must extend the one before. */
   show(text, ended) {
-    if (ended && this.#inPieces) {
-      [this.#shown, this.#pending, this.#lastSettled, this.#inPieces] = [0, "", new WeakMap(), false];
-    }
+    if (ended && this.#inPieces) this.#unsettle();
     if (text.length === this.#shown) return;
     this.#pending += text.slice(this.#shown);
     this.#shown = text.length;
-    const blocks = parseBlocks(this.#pending);
-    this.#patch(this.#root, blocks);
+    const blocks = parseBlocks(this.#pending, this.#first?.attributes.start);
+    this.#patch(this.#root, paginate(blocks, this.#first?.placeInPage ?? 0));
     this.#settle(blocks);
     if (!ended && blocks.at(-1)?.tag === "p") this.#breakLongParagraph();
+  }
+
+  #unsettle() {
+    this.#shown = 0;
+    this.#pending = "";
+    this.#first = null;
+    this.#lastSettled = new WeakMap();
+    this.#inPieces = false;
   }
 
   #patch(parent, nodes) {
@@ -55,10 +65,8 @@ export class MarkdownView {
 
   #patchElement(element, node) {
     node.element = element;
-    if (!this.#lastSettled.get(element)) { // else a list would take its number from a later item
-      for (const [name, value] of Object.entries(node.attributes)) {
-        if (element.getAttribute(name) !== value) element.setAttribute(name, value);
-      }
+    for (const [name, value] of Object.entries(node.attributes)) {
+      if (element.getAttribute(name) !== value) element.setAttribute(name, value);
     }
     this.#patch(element, node.children);
   }
@@ -70,11 +78,12 @@ export class MarkdownView {
     const block = blocks.findLast(hasFixedStart);
     if (!block) return;
     const part = block.parts?.findLast(hasFixedStart);
-    for (const { element } of part ? [block, part] : [block]) {
+    for (const element of [block.element.parentNode, block.element, part?.element].filter(Boolean)) {
       this.#lastSettled.set(element.parentNode, element.previousSibling);
     }
-    const opening = part ? lines.slice(block.line, block.parts[0].line) : []; // a fence, or a table's head
-    this.#pending = [...opening, ...lines.slice((part ?? block).line)].join("");
+    const { opening = [], line } = part ?? block;
+    this.#pending = [...opening.map((index) => lines[index]), ...lines.slice(line)].join("");
+    this.#first = block;
   }
 
   #breakLongParagraph() {
@@ -84,6 +93,23 @@ export class MarkdownView {
     this.#pending = `${text.slice(0, cut)}\n\n${text.slice(cut)}`;
     this.#inPieces = true;
   }
+}
+
+/** `filled` is the length that the first page already has. */
+function paginate(blocks, filled) {
+  const pages = [];
+  for (const block of blocks) {
+    if (!pages.length || !filled) pages.push({ tag: "div", attributes: {}, children: [] });
+    pages.at(-1).children.push(block);
+    block.placeInPage = filled;
+    filled += block.parts ? PAGE_LENGTH / 3 : 1 + lengthOf(block); // a fence's settled lines are not at hand
+    if (filled >= PAGE_LENGTH) filled = 0;
+  }
+  return pages;
+}
+
+function lengthOf(node) {
+  return typeof node === "string" ? node.length : node.children.reduce((sum, child) => sum + 5 + lengthOf(child), 0);
 }
 
 function patchText(node, text) {

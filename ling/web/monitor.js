@@ -25,7 +25,8 @@ function show(metrics) {
   samples = [...samples.filter((sample) => ms - sample.ms <= CHART_MS), now];
 
   find("top").classList.remove("offline");
-  write(find("model"), metrics.model);
+  write(find("model"), metrics.model.split("/").findLast(Boolean));
+  find("model").title = metrics.model;
   write(find("rate"), rate(now.rate));
   write(find("running"), count(metrics.num_requests_running));
   write(find("waiting"), count(metrics.num_requests_waiting));

@@ -102,7 +102,7 @@ def measure(browser, url, answer):
     seconds, percentiles = sum(gaps) / 1000, statistics.quantiles(gaps, n=100)
     print(
         f"{answer:15} {slowest:12} {len(gaps) / seconds:9.1f} {percentiles[98]:9.0f} {max(gaps):11.0f}"
-        f" {spent['TaskDuration'] / seconds:16.0%}",
+        f" {1000 * spent['TaskDuration'] / len(gaps):17.1f}",
         flush=True,
     )
     page.close()
@@ -113,7 +113,7 @@ def main():
     server = multiprocessing.Process(target=serve, args=(theirs,), daemon=True)
     server.start()
     url = ours.recv()
-    print("answer          slowest pane  frames/s  99% (ms)  worst (ms)  main thread CPU")
+    print("answer          slowest pane  frames/s  99% (ms)  worst (ms)  CPU a frame (ms)")
     with chromium() as browser:
         for answer in ANSWERS:
             measure(browser, url, answer)
