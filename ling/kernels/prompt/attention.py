@@ -107,7 +107,7 @@ def _softmax_step(scores, peak, mass, start, position, heads: gl.constexpr, tile
 
 @gluon.jit
 def _end_basic_block(natural):
-    """A loop that never repeats. Without it, ptxas moves a wait for the tensor cores above the softmax."""
+    """A loop that never repeats, as `natural` is not negative. It stops ptxas hoisting a wait above the softmax."""
     gl.inline_asm_elementwise(
         "{ .reg .pred p; again: setp.lt.s32 p, $1, 0; @p nanosleep.u32 1; @p bra.uni again; mov.b32 $0, 0; }",
         "=r,r",
@@ -153,9 +153,8 @@ def _attend(queries, cache, table, piece, heads: gl.constexpr, tile: gl.constexp
     peak = gl.full([tile.rows], LOWEST, gl.float32, gl.SliceLayout(1, by_position))
     async_copy.wait_group(AHEAD)
     tl.debug_barrier()
-    scores = finished(
-        multiply(queries, keys.index(0).permute((1, 0)), zeros, by_position, tile.wgmma, False), tile.wgmma
-    )
+    pending_scores = multiply(queries, keys.index(0).permute((1, 0)), zeros, by_position, tile.wgmma, False)
+    scores = finished(pending_scores, tile.wgmma)
     weights, peak, mass, _ = _softmax_step(scores, peak, gl.zeros_like(peak), begin, position, heads, tile)
     left = gl.convert_layout(weights.to(gl.bfloat16), gl.DotOperandLayout(0, by_dim, 2))
 
@@ -164,13 +163,9 @@ def _attend(queries, cache, table, piece, heads: gl.constexpr, tile: gl.constexp
     for start in range(begin + STEP, end, STEP):
         async_copy.wait_group(AHEAD - 1)
         tl.debug_barrier()
-        if tile.fetch_late == 0:
-            _fetch(values.index(free), cache + heads.dim, blocks, start + (AHEAD - 1) * STEP, end, heads, tile)
-            _fetch(keys.index(free), cache, upcoming, start + AHEAD * STEP, end, heads, tile)
+        _fetch(values.index(free), cache + heads.dim, blocks, start + (AHEAD - 1) * STEP, end, heads, tile)
+        _fetch(keys.index(free), cache, upcoming, start + AHEAD * STEP, end, heads, tile)
         pending_scores = multiply(queries, keys.index(slot).permute((1, 0)), zeros, by_position, tile.wgmma, False)
-        if tile.fetch_late == 1:
-            _fetch(values.index(free), cache + heads.dim, blocks, start + (AHEAD - 1) * STEP, end, heads, tile)
-            _fetch(keys.index(free), cache, upcoming, start + AHEAD * STEP, end, heads, tile)
         pending_total = multiply(left, values.index(slot), total, by_dim, tile.wgmma)
         async_copy.commit_group()
         blocks = upcoming
@@ -219,17 +214,9 @@ def _merge(partials, first_piece, pieces, tokens, layout: gl.constexpr, heads: g
 
 @gluon.jit
 def paged_attention(
-    queries,
-    cache,
-    work,
-    tables,
-    partials,
-    arrivals,
-    out,
-    heads: gl.constexpr,
-    tile: gl.constexpr,
-    CHAINED: gl.constexpr,
-):
+    queries, cache, work, tables, partials, arrivals, out,
+    heads: gl.constexpr, tile: gl.constexpr, CHAINED: gl.constexpr,
+):  # fmt: skip
     piece = gl.program_id(1)
     work += piece * PIECE_WORDS
     first_token, tokens, position = gl.load(work), gl.load(work + 1), gl.load(work + 2)
@@ -278,11 +265,6 @@ def attend(
     heads = _Heads(queries.shape[1], cache.shape[1], queries.shape[2], scale * math.log2(math.e))
     partials = torch.empty(arrivals.numel(), tile.rows, heads.dim + 1, dtype=torch.float32, device=queries.device)
     out = torch.empty_like(queries)
-    launch(
-        card,
-        paged_attention,
-        (heads.kv, len(work)),
-        *(queries, cache, work, tables, partials, arrivals, out, heads, tile),
-        num_warps=tile.warps,
-    )
+    arguments = (queries, cache, work, tables, partials, arrivals, out, heads, tile)
+    launch(card, paged_attention, (heads.kv, len(work)), *arguments, num_warps=tile.warps)
     return out

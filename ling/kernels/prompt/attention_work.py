@@ -19,8 +19,7 @@ class AttentionTile:
     warps: int
     wgmma: bool
     programs: int  # on each processor, that splitting aims for
-    decoding: bool = False
-    fetch_late: int = 0
+    decoding: bool = False  # whether every row has one token
 
 
 def most_pieces(tokens: int, rows: int, run: int, wanted: int) -> int:

@@ -55,7 +55,7 @@ class GemmTile:
     span: int = 1  # tiles of outputs that one program computes in a row, loading the next behind the last
     splits: int = 1  # programs that share the inputs, each leaving a part for the next kernel to add
     staged: bool = False  # whether the result is transposed all at once, in shared memory of its size
-    registers: int | None = None
+    registers: int | None = None  # a cap for each thread, to fit two programs on a processor
     halvings: int = 0  # narrower forms of the tile, for an expert with few tokens left
 
     def halved(self) -> "GemmTile":
@@ -162,9 +162,9 @@ class _Shape:
     inputs: int
     bits: int
     swiglu: bool
-    experts: int = 0
+    experts: int = 0  # none for a dense matrix
     shared: bool = False
-    rows_per_input: int = 1
+    rows_per_input: int = 1  # rows of the result that read the same row of `x`
     scale: float = 1.0
 
 
@@ -239,19 +239,8 @@ def dense(
     """Fill `out` [tokens, tile.splits, outputs] with parts of x @ matrix.T, or with silu(gate) * up."""
     shape = _Shape(matrix.outputs, matrix.inputs, matrix.bits, swiglu, scale=scale)
     grid = (triton.cdiv(len(x), tile.tokens), triton.cdiv(shape.outputs, tile.outputs * tile.span), tile.splits)
-    launch(
-        card,
-        dense_gemm,
-        grid,
-        x,
-        matrix.pointers,
-        out,
-        len(x),
-        shape,
-        tile,
-        num_warps=tile.warps,
-        maxnreg=tile.registers,
-    )
+    arguments = (x, matrix.pointers, out, len(x), shape, tile)
+    launch(card, dense_gemm, grid, *arguments, num_warps=tile.warps, maxnreg=tile.registers)
     return out
 
 
@@ -271,12 +260,7 @@ def grouped(
     out = torch.empty(tokens, choices, shape.outputs // (1 + swiglu), dtype=x.dtype, device=x.device)
     lists = min(experts + shape.shared, tokens * choices)
     most_tiles = (tokens * choices + lists * (tile.tokens - 1)) // tile.tokens
-    launch(
-        card,
-        expert_gemm,
-        (triton.cdiv(shape.outputs, tile.outputs * tile.span), most_tiles),
-        *(x, routed.pointers, (shared or routed).pointers, out, routes.counts, routes.members, tokens, shape, tile),
-        num_warps=tile.warps,
-        maxnreg=tile.registers,
-    )
+    grid = (triton.cdiv(shape.outputs, tile.outputs * tile.span), most_tiles)
+    arguments = (x, routed.pointers, (shared or routed).pointers, out, routes.counts, routes.members, tokens)
+    launch(card, expert_gemm, grid, *arguments, shape, tile, num_warps=tile.warps, maxnreg=tile.registers)
     return out

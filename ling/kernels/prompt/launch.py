@@ -44,10 +44,16 @@ def await_inputs_in_company(CHAINED: tl.constexpr):
 
 @contextmanager
 def compile_only() -> Iterator[None]:
-    """Inside, launches run nothing. Their kernels are compiled side by side, and are ready on leaving."""
+    """Inside, launches run nothing. Their kernels are compiled side by side, and are ready on leaving.
+
+    A kernel that does not compile raises at its first real launch: raising here would leave Triton's mode switched on.
+    """
     token = _compiling.set(True)
     try:
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool, triton.AsyncCompileMode(pool):
+        with (
+            ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+            triton.AsyncCompileMode(pool, ignore_errors=True),
+        ):
             yield
     finally:
         _compiling.reset(token)

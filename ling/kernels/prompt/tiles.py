@@ -107,7 +107,7 @@ HEAD_TOKENS = (1, *(int(limit) + 1 for limit, _ in _HEAD[:-1]))  # a count for e
 
 def attention_tile(card: Card, decoding: bool) -> AttentionTile:
     if card.capability == 90:
-        return AttentionTile(64, 64, 2 if decoding else 3, 4, True, programs=2, decoding=decoding, fetch_late=decoding)
+        return AttentionTile(64, 64, 2 if decoding else 3, 4, True, programs=2, decoding=decoding)
     if decoding:
         return AttentionTile(16, 32, 2, 4, False, programs=2, decoding=True)
     return AttentionTile(64, 32, 2, 4, False, programs=2)
