@@ -28,8 +28,9 @@ export function parseBlocks(source, firstNumber) {
 
 function splitList({ tag, attributes, children }) {
   return runsOf(children, ITEMS_A_LIST, (items, index) => {
-    const numbering = tag === "ol" ? { start: String(Number(attributes.start) + index) } : {};
-    return node(tag, numbering, items, items[0].line);
+    const start = Number(attributes.start) + index;
+    const numbering = { start: String(start), class: start + items.length > 1000 ? "thousands" : "" };
+    return node(tag, tag === "ol" ? numbering : {}, items, items[0].line);
   });
 }
 
