@@ -62,3 +62,46 @@ def scale_pairs(word):
         is_pure=True,
         pack=1,
     )
+
+
+INT4_SUM_FACTOR = tl.constexpr(2.0**32)
+
+
+@triton.jit
+def int4_fragment(word, scale_word):
+    """A word's four pairs, each bf16(q * scale) / INT4_SUM_FACTOR, in two thirds of the instructions of `int4_pair`.
+
+    `scale_word` has the scales of rows g and g + 8. A masked nibble is the subnormal (q + 8) 2^-133, or 16 times that,
+    so one fma with a huge multiple of the scale gives the weight. The caller multiplies its sums by the factor.
+    """
+    return tl.inline_asm_elementwise(
+        """{
+        .reg .b32 zero, powers, slopes, offsets, slope, offset, high, nibbles;
+        .reg .b16 slope0, slope1, offset0, offset1;
+        mov.b32 zero, 0x80008000;
+        mov.b32 powers, 0x70007200; // 2^97, 2^101
+        fma.rn.bf16x2 slopes, $5, powers, zero;
+        mov.b32 powers, 0xB100B100; // -8 * 2^-32
+        fma.rn.bf16x2 offsets, $5, powers, zero;
+        mov.b32 {slope0, slope1}, slopes;
+        mov.b32 {offset0, offset1}, offsets;
+        shr.u32 high, $4, 8;
+        mov.b32 slope, {slope0, slope0};
+        mov.b32 offset, {offset0, offset0};
+        and.b32 nibbles, $4, 0x000F000F;
+        fma.rn.bf16x2 $0, nibbles, slope, offset;
+        and.b32 nibbles, high, 0x000F000F;
+        fma.rn.bf16x2 $2, nibbles, slope, offset;
+        mov.b32 slope, {slope1, slope1};
+        mov.b32 offset, {offset1, offset1};
+        and.b32 nibbles, $4, 0x00F000F0;
+        fma.rn.bf16x2 $1, nibbles, slope, offset;
+        and.b32 nibbles, high, 0x00F000F0;
+        fma.rn.bf16x2 $3, nibbles, slope, offset;
+        }""",
+        "=&r,=&r,=&r,=&r,r,r",
+        [word, scale_word],
+        dtype=(tl.int32, tl.int32, tl.int32, tl.int32),
+        is_pure=True,
+        pack=1,
+    )

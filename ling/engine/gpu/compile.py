@@ -59,9 +59,10 @@ def main() -> int:
         for (sm, precision), job in jobs.items():
             kernels, rows = job.result()  # Triton itself refuses a kernel that needs too much shared memory
             spills = [f"{kernel.name} ({kernel.stack_bytes} bytes)" for kernel in kernels if kernel.stack_bytes]
+            shared = max(kernel.shared_bytes for kernel in kernels)
             print(
                 f"sm_{sm} {precision}: {len(kernels)} kernels, the megakernel up to {rows} rows, "
-                f"at most {max(kernel.shared_bytes for kernel in kernels):,} of {CARDS[sm].shared_bytes:,} shared bytes, "
+                f"at most {shared:,} of {CARDS[sm].shared_bytes:,} shared bytes, "
                 + (f"spills in {', '.join(spills)}" if spills else "no spills"),
                 flush=True,
             )

@@ -33,7 +33,7 @@ def connect_peers(decoder: Decoder) -> Peers | None:
         return None
     region = kernel_shape(decoder.config, shard, decoder.weights).region
     inbox = symmetric_memory.empty(mesh.tp * region, dtype=torch.int64, device=mesh.device)
-    inboxes = symmetric_memory.rendezvous(inbox, mesh.control).buffer_ptrs
+    inboxes = symmetric_memory.rendezvous(inbox, mesh.control).buffer_ptrs  # type: ignore[arg-type]
 
     def meet() -> None:
         torch.cuda.synchronize()

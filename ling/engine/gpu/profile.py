@@ -5,17 +5,18 @@ python -m ling.engine.gpu.profile --model tests/fixtures/shapes/ling-mini --quan
 
 import argparse
 import statistics
+from dataclasses import replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from ling.batch import BLOCK_TOKENS
-from ling.engine.gpu.binding import device_sampler, megakernel
+from ling.engine.gpu.binding import device_sampler, kernel_model, kernel_shape, megakernel
 from ling.engine.gpu.peers import looped_back
 from ling.kernels.decode.arguments import ROW
-from ling.kernels.decode.geometry import STAMPS
-from ling.kernels.decode.host import Megakernel
+from ling.kernels.decode.geometry import MOST_ROWS, STAMPS
+from ling.kernels.decode.host import DeviceSampler, Megakernel
 from ling.kernels.decode.step import HEAD_MOMENTS, LAYER_MOMENTS
 from ling.model.config import Shard
 from ling.model.decoder import Decoder
@@ -50,6 +51,14 @@ def step_microseconds(kernel: Megakernel, decoder: Decoder, rows: int, context: 
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / STEPS)
     return statistics.median(times)
+
+
+def without_exchange(decoder: Decoder, sampler: DeviceSampler) -> Megakernel:
+    """A rank's shard, run as if it were a whole model. Its answers mean nothing."""
+    shape = replace(kernel_shape(decoder.config, decoder.shard, decoder.weights), ranks=1)
+    kernel = Megakernel(shape, kernel_model(decoder.weights, decoder.rope), sampler, MOST_ROWS.value)
+    kernel.logits.normal_()  # the other ranks' shares
+    return kernel
 
 
 def _moments(names: tuple[str, ...], stamps: NDArray[np.float64]) -> list[str]:
@@ -94,6 +103,9 @@ def main() -> None:
     for rows in args.rows:
         step = step_microseconds(plain, decoder, rows, args.context)
         print(f"{rows} rows: {step:.0f} us a step, {rows * 1e6 / step:,.0f} tokens a second")
+        if peers:
+            alone = step_microseconds(without_exchange(decoder, sampler), decoder, rows, args.context)
+            print(f"  the exchange adds {(step - alone) / (2 * config.layers):.2f} us a sum, the logits' included")
         step_microseconds(stamped, decoder, rows, args.context)
         print(timeline(stamped, rows))
 

@@ -107,9 +107,7 @@ def load(me: Thread, cursor: Cursor, pages: Pages, G: gl.constexpr) -> Cursor:
 
 
 @gluon.jit
-def _receive_head(
-    me: Thread, model: Model, layer: gl.tensor, run: Run, place: gl.tensor, G: gl.constexpr
-) -> gl.tuple:
+def _receive_head(me: Thread, model: Model, layer: gl.tensor, run: Run, place: gl.tensor, G: gl.constexpr) -> gl.tuple:
     """The new K (place 0), V (1) or a query (2 on), normed and rotated: this lane's pair of every 64 values."""
     S: gl.constexpr = G.shape
     GROUP: gl.constexpr = S.heads // S.kv_heads
@@ -254,7 +252,9 @@ def _weigh(
 
 
 @gluon.jit
-def _send_split(me: Thread, run: Run, split: gl.tensor, top: gl.tensor, total: gl.tensor, sums: gl.tuple, G: gl.constexpr) -> None:
+def _send_split(
+    me: Thread, run: Run, split: gl.tensor, top: gl.tensor, total: gl.tensor, sums: gl.tuple, G: gl.constexpr
+) -> None:
     GROUP: gl.constexpr = G.shape.heads // G.shape.kv_heads
     D: gl.constexpr = G.shape.head_dim
     total = warp.sum_float(total, 1, 4)
@@ -302,6 +302,7 @@ def attend(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: gl.ten
             stamp(me, 2, G)
             for split in range(run.first_split, run.end_split):
                 cursor = _attend_split(me, cursor, run, split, _page(pages, run, last_block, G), fresh, G)
+    math_barrier()  # the scores lie where the next tile's sums go
     return cursor
 
 

@@ -52,7 +52,7 @@ def up(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
         for work in range(first, stop):
             cursor, pooled = tiles.multiply_whole(me, cursor, T, G)
             if finishes:
-                result = activation(me, pooled, routing.weight(weight, G), G)
+                result = activation(me, pooled, routing.weight(weight, G), T, G)
                 mailbox.send(cells + work * 4, result, me.tag, used & (pair < 4))
         first = stop
     return cursor
@@ -110,8 +110,9 @@ def _pair_line(me: Thread, number: gl.tensor, j: gl.tensor, G: gl.constexpr) -> 
 @gluon.jit
 def _pair_cells(me: Thread, first: gl.tensor, pairs: gl.tensor, G: gl.constexpr) -> gl.tuple:
     T: gl.constexpr = G.shape.experts_down
-    cells = me.mail + G.mail.activations + first * (T.blocks * 32)
-    return staging.row_cells(me, cells, pairs - first, T.blocks, T.blocks, G.pairs_at_once, T.lines)
+    return staging.row_cells(
+        me, me.mail + G.mail.activations, first, pairs, T.blocks, T.blocks, G.pairs_at_once, T.lines
+    )
 
 
 @gluon.jit
@@ -173,5 +174,5 @@ def down(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
                 staged += G.pairs_at_once
             cursor, sums = _multiply_group(me, cursor, sums, choices, count, G)
             first += count
-        cursor = residual.add(me, cursor, sums, tile, G.shape.shared_down.tiles > 0, True, G)
+        cursor = residual.add(me, cursor, sums, tile, G.shape.shared_down.tiles > 0, True, G.shape.experts_down, G)
     return cursor

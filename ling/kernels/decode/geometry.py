@@ -24,6 +24,7 @@ MOST_SPLITS = gl.constexpr(32)
 TAGS_PER_STEP = gl.constexpr(1024)  # one for each layer, then one for each round of sampling
 FIRST_SAMPLING_TAG = gl.constexpr(256)
 RECORD_CELLS = gl.constexpr(5)  # what a program tells the others in one round of sampling
+CELLS_AT_ONCE = gl.constexpr(16)  # that one lane polls while staging
 CHUNK = gl.constexpr(256)  # logits that a sampling warp takes at once
 STAMPS = gl.constexpr(16)  # moments in a layer that a profile records
 FEWEST_SLOTS = 2  # attention holds two at once
@@ -170,7 +171,6 @@ class Geometry:
     plan_bytes: int
     slots: int
     loaders: int  # warps; each issues its share of a slot's pieces
-    knobs: int
     slots_in_flight: int  # deeper queues add no bandwidth, and slow the hand-overs down
     shared: SharedLayout
     shared_bytes: int
@@ -207,13 +207,12 @@ def plan_geometry(
     capability: int,
     shared_limit: int,
     probe: Probe = None,
-    at_once: int = 16,
 ) -> Geometry | None:
     """The variant for up to `rows` rows, or None if the card has too little shared memory for so many."""
     programs, warps = vocabulary.programs, MATH_WARPS.value
     pairs, lines_per_pair = rows * shape.experts_per_token, max(1, shape.experts_down.lines)
     row_lines = rows * max(shape.qkv.lines, WINDOW_BLOCKS.value // warps)
-    pairs_at_once = next_power_of_2(min(cdiv(at_once, lines_per_pair), pairs))  # so it divides the lines
+    pairs_at_once = next_power_of_2(min(cdiv(CELLS_AT_ONCE.value, lines_per_pair), pairs))  # so it divides the lines
     pair_lines = next_power_of_2(max(rows + pairs_at_once - 1, row_lines // lines_per_pair // 2 + 1))
     warp_lines = max(row_lines, pair_lines * lines_per_pair)
     plan_bytes = 8 + 8 * min(shape.experts, pairs)
@@ -250,8 +249,7 @@ def plan_geometry(
         plan_bytes=plan_bytes,
         slots=slots,
         loaders=1 if capability >= 90 else 4,
-        knobs=0,
-        slots_in_flight=3,
+        slots_in_flight=3 if shape.qkv.bits == 16 else 2,
         shared=shared,
         shared_bytes=shared.ring + slots * SLOT_BYTES.value,
         mail=_mail_layout(shape, rows, programs),

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ling.kernels.decode import exchange, mailbox, ptx, residual, ring, rows, staging, tiles, warp
+from ling.kernels.decode import exchange, mailbox, ptx, residual, rows, staging, tiles, warp
 from ling.kernels.decode.arguments import Model, Packed
 from ling.kernels.decode.geometry import MATH_WARPS, TILE_ROWS, WINDOW_BLOCKS
 from ling.kernels.decode.ring import Cursor
@@ -38,7 +38,7 @@ def qkv(me: Thread, cursor: Cursor, model: Model, layer: gl.tensor, G: gl.conste
         cursor, pooled = tiles.multiply_whole(me, cursor, T, G)
         if tiles.finishes(me):
             column, pair, live = tiles.output(me, G)
-            low, high = tiles.normed_total(me, pooled, G)
+            low, high = tiles.normed_total(me, pooled, T, G)
             cell = me.mail + G.mail.qkv + (column * T.tiles + tile) * 8 + pair
             mailbox.send(cell, ptx.pack(low, high), me.tag, live)
     return cursor
@@ -48,37 +48,15 @@ def qkv(me: Thread, cursor: Cursor, model: Model, layer: gl.tensor, G: gl.conste
 def into_residual(
     me: Thread, cursor: Cursor, BOX: gl.constexpr, LAST: gl.constexpr, T: gl.constexpr, G: gl.constexpr
 ) -> Cursor:
-    """Attention's output projection, or a dense MLP's down projection. The rows in BOX are staged a window at a time."""
+    """Attention's output projection or a dense MLP's down projection, of the rows in BOX, a window at a time."""
     LINES: gl.constexpr = min(T.lines, WINDOW_BLOCKS // MATH_WARPS)
     for tile in range(residual.first_tile(me, G), T.tiles, G.programs):
         sums = tiles.zero_sums(G)
         for first in range(0, T.blocks, WINDOW_BLOCKS):
             blocks = gl.minimum(T.blocks - first, WINDOW_BLOCKS)
-            staging.stage(me, me.mail + BOX + first * 32, blocks, T.blocks, LINES, G)
+            staging.stage(me, me.mail + BOX + first * 32, blocks, (), T.blocks, LINES, G)
             cursor, sums = tiles.multiply(me, cursor, sums, blocks, T, G)
-        cursor = residual.add(me, cursor, sums, tile, False, LAST, G)
-    return cursor
-
-
-@gluon.jit
-def shared_down(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
-    """Done while the routed experts' weights are on their way. The lines hold their input, so this skips staging."""
-    T: gl.constexpr = G.shape.shared_down
-    for tile in range(residual.first_tile(me, G), T.tiles, G.programs):
-        sums = tiles.zero_sums(G)
-        for first in range(0, T.blocks, T.slot_blocks):
-            slot = ring.take(me, cursor, G)
-            for block in range(first + me.warp, gl.minimum(first + T.slot_blocks, T.blocks), MATH_WARPS):
-                cells, wanted = (), ()
-                for i in gl.static_range(8 * len(sums)):
-                    column = i // 8 * 8 + (me.lane >> 2)
-                    pairs = me.mail + G.mail.dense + (column * T.blocks + block) * 32 + (me.lane & 3)
-                    cells, wanted = cells + (pairs + i % 8 * 4,), wanted + (column < me.live,)
-                words = mailbox.receive(cells, wanted, me.tag)
-                inputs = (words[:8], words[8:]) if len(sums) == 2 else (words,)
-                sums = tiles.multiply_block(me, sums, slot, block - first, inputs, T.bits)
-            cursor = ring.release(me, cursor, G)
-        cursor = residual.hold(me, cursor, sums, tile, G)
+        cursor = residual.add(me, cursor, sums, tile, False, LAST, T, G)
     return cursor
 
 
@@ -88,22 +66,24 @@ def sigmoid(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def activation(me: Thread, pooled: gl.tensor, weight: gl.tensor, G: gl.constexpr) -> gl.tensor:
+def activation(me: Thread, pooled: gl.tensor, weight: gl.tensor, T: gl.constexpr, G: gl.constexpr) -> gl.tensor:
     """A tile is 8 gate rows and their 8 up rows, so the threads of its first four pairs get an activation."""
-    low, high = tiles.normed_total(me, pooled, G)
+    low, high = tiles.normed_total(me, pooled, T, G)
     up_low, up_high = warp.swap(low * weight, 4), warp.swap(high * weight, 4)
     return ptx.pack(low * sigmoid(low) * up_low, high * sigmoid(high) * up_high)
 
 
 @gluon.jit
-def gate_up(me: Thread, cursor: Cursor, first: gl.tensor, T: gl.constexpr, G: gl.constexpr) -> Cursor:
-    """The first half of the dense or shared MLP, on the staged hidden states."""
+def gate_up(me: Thread, cursor: Cursor, first: gl.tensor, SHARED: gl.constexpr, G: gl.constexpr) -> Cursor:
+    """The first half of the dense or the shared MLP, on the staged hidden states."""
+    T: gl.constexpr = G.shape.shared_up if SHARED else G.shape.dense_up
     for tile in range(first, T.tiles, G.programs):
         cursor, pooled = tiles.multiply_whole(me, cursor, T, G)
         if tiles.finishes(me):
             column, pair, live = tiles.output(me, G)
-            cell = me.mail + G.mail.dense + (column * T.tiles + tile) * 4 + pair
-            mailbox.send(cell, activation(me, pooled, 1.0, G), me.tag, live & (pair < 4))
+            place = tile * G.rows + column if SHARED else column * T.tiles + tile  # as their readers' lanes lie
+            cell = me.mail + G.mail.dense + place * 4 + pair
+            mailbox.send(cell, activation(me, pooled, 1.0, T, G), me.tag, live & (pair < 4))
     return cursor
 
 
@@ -128,7 +108,7 @@ def head(me: Thread, cursor: Cursor, model: Model, logits: gl.tensor, G: gl.cons
     for tile in range(first, end):
         cursor, pooled = tiles.multiply_whole(me, cursor, T, G)
         if tiles.finishes(me):
-            low, high = tiles.normed_total(me, pooled, G)
+            low, high = tiles.normed_total(me, pooled, T, G)
             low, high = low * G.shape.logit_scale, high * G.shape.logit_scale
             if G.shape.ranks > 1:
                 exchange.share_logits(me, routes, tile, low, high, G)

@@ -95,7 +95,7 @@ def rsqrt(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def mma(sums: gl.tuple, a: gl.tuple, b0: gl.tensor, b1: gl.tensor) -> gl.tuple:
-    """sums[16 x 8] += a[16 x 16] b[16 x 8]. Lane 4g + t holds sums (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)."""
+    """sums[16 x 8] += a[16 x 16] b[16 x 8]. Lane 4g + t holds columns 2t and 2t + 1 of row g, then of row g + 8."""
     return gl.inline_asm_elementwise(
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};",
         "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",

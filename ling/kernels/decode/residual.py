@@ -42,25 +42,32 @@ def embed(me: Thread, embedding: gl.tensor, G: gl.constexpr) -> None:
 
 
 @gluon.jit
-def hold(me: Thread, cursor: Cursor, sums: gl.tuple, tile: gl.tensor, G: gl.constexpr) -> Cursor:
+def hold(me: Thread, cursor: Cursor, sums: gl.tuple, tile: gl.tensor, T: gl.constexpr, G: gl.constexpr) -> Cursor:
     """Keeps the first part of a branch for `add`."""
     cursor, pooled = tiles.pool(me, cursor, sums, G)
     if tiles.finishes(me):
-        low, high = tiles.total(me, pooled, G)
+        low, high = tiles.total(me, pooled, T, G)
         ptx.store_shared2(_address(me, tile, G) + 8, low, high, tiles.output(me, G)[2])
     return cursor
 
 
 @gluon.jit
 def add(
-    me: Thread, cursor: Cursor, sums: gl.tuple, tile: gl.tensor, HELD: gl.constexpr, LAST: gl.constexpr, G: gl.constexpr
+    me: Thread,
+    cursor: Cursor,
+    sums: gl.tuple,
+    tile: gl.tensor,
+    HELD: gl.constexpr,
+    LAST: gl.constexpr,
+    T: gl.constexpr,
+    G: gl.constexpr,
 ) -> Cursor:
     """Ends a branch, the LAST of its layer or not: adds its sums to an owned tile, and sends the result."""
     routes = exchange.routes(me, G)
     cursor, pooled = tiles.pool(me, cursor, sums, G)
     if tiles.finishes(me):
         kept = [ptx.as_float(word) for word in ptx.load_shared4(_address(me, tile, G))]
-        low, high = tiles.total(me, pooled, G)
+        low, high = tiles.total(me, pooled, T, G)
         if HELD:
             low, high = low + kept[2], high + kept[3]
         if G.shape.ranks > 1:

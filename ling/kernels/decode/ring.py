@@ -123,12 +123,7 @@ def fill(me: Thread, cursor: Cursor, source: gl.tensor, offset: gl.tensor, size:
 
 @gluon.jit
 def _copy_in_bulk(
-    me: Thread,
-    target: gl.tensor,
-    source: gl.tensor,
-    size: gl.tensor,
-    total: gl.tensor,
-    full: gl.tensor
+    me: Thread, target: gl.tensor, source: gl.tensor, size: gl.tensor, total: gl.tensor, full: gl.tensor
 ) -> None:
     ptx.ordered(
         "{ .reg .b64 state; @$3 mbarrier.arrive.expect_tx.shared.b64 state, [$1], $2; }",

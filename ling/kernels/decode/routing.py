@@ -1,7 +1,7 @@
 """The router, and the choice of experts.
 
-Every program repeats the choice, which saves a hand-over, and ends with the same plan: its rank's chosen experts in rising
-order, each with a mask of the rows that chose it. A (row, expert) pair's number is its place in that order.
+Every program repeats the choice, which saves a hand-over, and ends with the same plan: its rank's chosen experts in
+rising order, each with a mask of the rows that chose it. A (row, expert) pair's number is its place in that order.
 """
 
 from typing import NamedTuple
@@ -62,7 +62,7 @@ def score(me: Thread, cursor: Cursor, first: gl.tensor, G: gl.constexpr) -> Curs
         cursor, pooled = tiles.multiply_whole(me, cursor, G.shape.router, G)
         if tiles.finishes(me):
             column, pair, live = tiles.output(me, G)
-            logits = tiles.normed_total(me, pooled, G)
+            logits = tiles.normed_total(me, pooled, G.shape.router, G)
             for i in gl.static_range(2):
                 value = logits[i] if G.shape.softmax_router else sigmoid(logits[i])
                 mailbox.send(_score_cell(me, column, tile * TILE_ROWS + pair * 2 + i, G), value, me.tag, live)
@@ -202,7 +202,7 @@ def _write_plan(me: Thread, first_expert: gl.tensor, G: gl.constexpr) -> None:
 
 @gluon.jit
 def choose(me: Thread, model: Model, layer: gl.tensor, G: gl.constexpr) -> None:
-    """Makes the plan, and lets the loader see it. `layer` counts the layers that have experts."""
+    """Makes the plan, and lets the loaders see it. `layer` counts the layers that have experts."""
     RUN: gl.constexpr = G.shape.experts // 32
     first_expert = exchange.first_expert(me, G)
     if me.warp < me.live:

@@ -111,7 +111,7 @@ def _chunk_start(part: Part, start: gl.tensor, V: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _load_chunk(part: Part, arrays: gl.tuple, start: gl.tensor, V: gl.constexpr) -> gl.tuple:
-    """AT_ONCE words of each array. Loops ask for the next chunk before they use this one, or loads would queue singly."""
+    """AT_ONCE words of each array. A loop asks for the next chunk early, or its loads would queue singly."""
     token = _chunk_start(part, start, V)
     chunk = ()
     for array in gl.static_range(len(arrays)):

@@ -14,9 +14,9 @@ from ling.kernels.decode import (
     routing,
     rows,
     sampling,
+    shared_expert,
     staging,
     thread,
-    tiles,
     warp,
 )
 from ling.kernels.decode.arguments import Model, Sampler, header, header_field
@@ -53,7 +53,7 @@ def _roll_call(me: Thread, G: gl.constexpr) -> None:
     Attention needs every program that has a QKV tile. Program 0 waits for the others before it does its own.
     """
     TILES: gl.constexpr = G.shape.qkv.tiles
-    if TILES < G.programs:
+    if G.programs > TILES:
         present = me.mail + G.mail.present
         math_barrier()
         mailbox.send(present + me.program, 0, me.tag, (me.warp == 0) & (me.lane == 0))
@@ -87,12 +87,6 @@ def _load_layer(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: g
             loader_barrier(G)
         if S.shared_down.tiles > 0:
             cursor = load_dealt(me, cursor, model.shared_down, sparse, owned, S.shared_down, G)
-        if G.knobs & 2 and layer + 1 < S.layers:
-            for tile in range(me.program, S.qkv.tiles, G.programs):
-                tiles.prefetch(me, model.qkv, (layer + 1) * S.qkv.tiles + tile, S.qkv, G)
-            if G.knobs & 4:
-                for tile in range(owned, S.output.tiles, G.programs):
-                    tiles.prefetch(me, model.output, (layer + 1) * S.output.tiles + tile, S.output, G)
         if EARLY:
             loader_barrier(G)
         cursor = experts.load_up(me, cursor, model, sparse, G)
@@ -106,30 +100,32 @@ def _run_layer(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: gl
     _roll_call(me, G)
     cursor = projections.qkv(me, cursor, model, layer, G)
     stamp(me, 1, G)
-    cursor = attention.attend(me, cursor, model, pages, layer, G)
+    cursor = attention.attend(thread.afresh(me), cursor, model, pages, layer, G)
     stamp(me, 3, G)
-    attention.merge(me, G)
+    attention.merge(thread.afresh(me), G)
     stamp(me, 4, G)
+    me = thread.afresh(me)
     cursor = projections.into_residual(me, cursor, G.mail.attended, False, S.output, G)
     stamp(me, 5, G)
     staging.stage_normed(me, me.mail + G.mail.middle, model.mlp_norm + layer * S.hidden, G)
     stamp(me, 6, G)
     if S.dense_layers > 0 and layer < S.dense_layers:
-        cursor = projections.gate_up(me, cursor, dealt(me, S.qkv.tiles, G), S.dense_up, G)
+        cursor = projections.gate_up(me, cursor, dealt(me, S.qkv.tiles, G), False, G)
         cursor = projections.into_residual(me, cursor, G.mail.dense, True, S.dense_down, G)
     elif S.experts > 0:
         cursor = routing.score(me, cursor, dealt(me, S.qkv.tiles, G), G)
         if S.shared_up.tiles > 0:
-            cursor = projections.gate_up(me, cursor, dealt(me, S.qkv.tiles + S.router.tiles, G), S.shared_up, G)
+            cursor = projections.gate_up(me, cursor, dealt(me, S.qkv.tiles + S.router.tiles, G), True, G)
         stamp(me, 7, G)
+        me = thread.afresh(me)
         routing.choose(me, model, layer - S.dense_layers, G)
         stamp(me, 9, G)
         if S.shared_down.tiles > 0:
-            cursor = projections.shared_down(me, cursor, G)
+            cursor = shared_expert.down(me, cursor, G)
         stamp(me, 10, G)
         cursor = experts.up(me, cursor, G)
         stamp(me, 11, G)
-        cursor = experts.down(me, cursor, G)
+        cursor = experts.down(thread.afresh(me), cursor, G)
     stamp(me, 13, G)
     return cursor
 

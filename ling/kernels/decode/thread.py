@@ -33,7 +33,7 @@ def at(me: Thread, live: gl.tensor, tag: gl.tensor) -> Thread:
 
 @gluon.jit
 def afresh(me: Thread) -> Thread:
-    """The same math thread, but no address derived from this one is computed earlier and held in a register until now."""
+    """The same math thread. What is derived from this copy cannot be computed early, and so hold a register."""
     lane, index = lane_and_warp()
     return Thread(lane, index & (MATH_WARPS - 1), me.program, me.shared, me.mail, me.peers, me.live, me.tag)
 

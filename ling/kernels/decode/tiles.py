@@ -12,7 +12,7 @@ from ling.kernels.decode.arguments import Packed
 from ling.kernels.decode.geometry import LINE_PITCH, MATH_WARPS, PIECE_PITCH, SLOT_SCALES, SUMS_PITCH, TILE_ROWS
 from ling.kernels.decode.ring import Cursor
 from ling.kernels.decode.thread import Thread, math_barrier
-from ling.kernels.dequantize import int4_pair, int8_pair
+from ling.kernels.dequantize import INT4_SUM_FACTOR, int4_fragment, int8_pair
 
 
 @gluon.jit
@@ -48,21 +48,6 @@ def load(me: Thread, cursor: Cursor, matrix: Packed, tile: gl.tensor, T: gl.cons
 
 
 @gluon.jit
-def prefetch(me: Thread, matrix: Packed, tile: gl.tensor, T: gl.constexpr, G: gl.constexpr) -> None:
-    """Brings a tile into L2, a slot's worth at a time."""
-    for first in range(0, T.blocks, T.slot_blocks):
-        count = gl.minimum(T.blocks - first, T.slot_blocks)
-        if T.bits == 16:  # any run of the tile's bytes will do
-            source = matrix.data.to(gl.int64) + (tile.to(gl.int64) * T.blocks + first) * 2048
-            size = gl.where(me.lane == 0, count * 2048, 0)
-        else:
-            source, _, size = piece(matrix, tile, first, count, 0, me.lane, T)
-        ptx.ordered("@$3 cp.async.bulk.prefetch.L2.global [$1], $2;", "=r,l,r,b", (source, size, size > 0))
-        if G.knobs >> 8:
-            ptx.ordered("nanosleep.u32 $1;", "=r,r", (G.knobs >> 8,))
-
-
-@gluon.jit
 def _fragments(me: Thread, slot: gl.tensor, block: gl.tensor, BITS: gl.constexpr) -> gl.tuple:
     """The four 16 x 16 A operands of a block in a slot."""
     fragments = ()
@@ -83,19 +68,16 @@ def _fragments(me: Thread, slot: gl.tensor, block: gl.tensor, BITS: gl.constexpr
         scales = ptx.load_shared2(slot + SLOT_SCALES + block * 64 + (me.lane >> 2) * 8)
         words = ptx.load_shared4(slot + block * 512 + me.lane * 16)
         for step in gl.static_range(4):
-            fragment = ()
-            for r in gl.static_range(4):
-                fragment = fragment + (int4_pair(words[step] >> (4 * r), ptx.both_halves(scales[step // 2], r % 2)),)
-            fragments = fragments + (fragment,)
+            fragments = fragments + (int4_fragment(words[step], scales[step // 2]),)
     return fragments
 
 
 @gluon.jit
 def zero_sums(G: gl.constexpr) -> gl.tuple:
-    """An accumulator for each group of eight rows."""
+    """Two accumulators for each group of eight rows, since one MMA takes long to feed the next."""
     sums = ()
     for _ in gl.static_range((G.rows + 7) // 8):
-        sums = sums + (ptx.zero_sums(),)
+        sums = sums + ((ptx.zero_sums(), ptx.zero_sums()),)
     return sums
 
 
@@ -120,10 +102,9 @@ def multiply_block(
     weights = _fragments(me, slot, block, BITS)
     result = ()
     for group in gl.static_range(len(sums)):
-        total = sums[group]
-        for step in gl.static_range(4):
-            total = ptx.mma(total, weights[step], inputs[group][2 * step], inputs[group][2 * step + 1])
-        result = result + (total,)
+        even, odd, x = sums[group][0], sums[group][1], inputs[group]
+        even, odd = ptx.mma(even, weights[0], x[0], x[1]), ptx.mma(odd, weights[1], x[2], x[3])
+        result = result + ((ptx.mma(even, weights[2], x[4], x[5]), ptx.mma(odd, weights[3], x[6], x[7])),)
     return result
 
 
@@ -156,7 +137,7 @@ def pool(me: Thread, cursor: Cursor, sums: gl.tuple, G: gl.constexpr) -> gl.tupl
             if i % 2 < G.rows:
                 column = group * 8 + (me.lane & 3) * 2 + i % 2
                 target = pooled + (me.warp * G.rows + column) * SUMS_PITCH + ((me.lane >> 2) + i // 2 * 8) * 4
-                ptx.store_shared(target, sums[group][i], column < G.rows)
+                ptx.store_shared(target, sums[group][0][i] + sums[group][1][i], column < G.rows)
     math_barrier()
     return Cursor(cursor.slot, cursor.lap, cursor.side ^ 1), pooled
 
@@ -182,18 +163,19 @@ def output(me: Thread, G: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def total(me: Thread, pooled: gl.tensor, G: gl.constexpr) -> gl.tuple:
+def total(me: Thread, pooled: gl.tensor, T: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     column, pair, _ = output(me, G)
     lows, highs = (), ()
     for other in gl.static_range(MATH_WARPS):
         low, high = ptx.load_shared2(pooled + (other * G.rows + column) * SUMS_PITCH + pair * 8)
         lows, highs = lows + (ptx.as_float(low),), highs + (ptx.as_float(high),)
-    return staging.add_eight(lows), staging.add_eight(highs)
+    low, high = staging.add_eight(lows), staging.add_eight(highs)
+    return (low * INT4_SUM_FACTOR, high * INT4_SUM_FACTOR) if T.bits == 4 else (low, high)
 
 
 @gluon.jit
-def normed_total(me: Thread, pooled: gl.tensor, G: gl.constexpr) -> gl.tuple:
+def normed_total(me: Thread, pooled: gl.tensor, T: gl.constexpr, G: gl.constexpr) -> gl.tuple:
     column, _, _ = output(me, G)
     factor = staging.norm_factor(me, column, G)
-    low, high = total(me, pooled, G)
+    low, high = total(me, pooled, T, G)
     return low * factor, high * factor

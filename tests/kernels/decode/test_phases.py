@@ -53,7 +53,10 @@ def check_layer(rig):
     branch = check_experts(rig, x) if layer.experts else 0
     if layer.mlp:
         want = activations(ops, x, layer.mlp)
-        assert error(rig.mail("dense", rows, want.shape[1]), want).max() < 2 * TOLERANCE
+        got = rig.mail("dense", rig.kernel.variant(rows).rows, want.shape[1])
+        if layer.experts:  # the shared expert's are in the order of tiles
+            got = got.view(-1, len(got), GATE_RUN).transpose(0, 1).flatten(1)
+        assert error(got[:rows], want).max() < 2 * TOLERANCE
         branch = branch + ops.mlp(x, layer.mlp)
     hidden = rig.mail("hidden", rows, config.hidden)
     assert error(hidden, residual + config.branch_scale * branch).max() < TOLERANCE
@@ -72,10 +75,10 @@ def one_layer(name, **changes):
 @pytest.mark.parametrize(
     ("config", "quantize", "rows", "gpu"),
     [
-        (one_layer("ling-mini", experts=64, vocab_size=1000), "int4", 1, {"programs": 12}),
-        (one_layer("tiny", experts=256), "int4", 11, {"programs": 20}),
-        (one_layer("granite", vocab_size=515), None, 5, {"capability": 86, "programs": 17}),
-        (one_layer("smollm2", vocab_size=512), "int8", 3, {"programs": 7}),
+        (one_layer("ling-mini", experts=64, vocab_size=1000), "int4", 1, {"programs": 12, "bounds": True}),
+        (one_layer("tiny", experts=256), "int4", 11, {"programs": 20, "bounds": True}),
+        (one_layer("granite", vocab_size=515), None, 5, {"capability": 86, "programs": 17, "bounds": True}),
+        (one_layer("smollm2", vocab_size=512), "int8", 3, {"programs": 7, "bounds": True}),
     ],
     ids=["ling", "tiny", "granite", "smollm2"],
     indirect=["gpu"],

@@ -93,7 +93,7 @@ def check_split(monkeypatch, config, device, quantize, tp, ep, rows, steps, repe
     for step in range(steps):
         errors.append(error(logits[step], whole.reference(tokens, whole.contexts + step, whole.cache)))
         tokens = results["token"][:, step]
-    assert torch.stack(errors).median() < 0.02
+    assert torch.stack(errors).median() < 0.015
 
     # One GPU has one L2, so too narrow a scope would pass all of the above.
     ptx = slices.compiled.asm["ptx"]

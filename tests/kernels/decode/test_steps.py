@@ -9,7 +9,7 @@ from ling.kernels.decode import host
 from ling.model.sampler import STOP
 from tests.kernels.decode.rig import LONG, RAGGED, Rig, config_of, error, greedy_rows, on_gpu, random_decoder
 
-SIMULATED = [{"programs": 5}]
+SIMULATED = [{"programs": 5, "bounds": True}]
 
 
 @pytest.fixture
