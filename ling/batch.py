@@ -41,11 +41,23 @@ class Admission:
 
 
 @dataclass(frozen=True)
+class Transfers:
+    """Copies between the KV cache and its host tier, as pairs (block, host page). Spills come before fetches."""
+
+    spills: NDArray[np.int32]  # [n, 2] to the host
+    fetches: NDArray[np.int32]  # [n, 2] from it
+
+
+@dataclass(frozen=True)
 class Batch:
     """Prompt chunks, or decoding rows, never both.
 
     A decoding row samples up to its budget, feeding each token back, and ends early at a stop token. Its
     slot then stays stopped, so a launch that was queued behind it yields nothing for that row.
+
+    A decoding batch that is wider than 1 verifies drafts. A row is its last token and then its drafts, its budget is
+    its length, and there is neither CARRY nor a mask. One step computes every position. The row then samples after its
+    first token, exactly as without drafts, and goes on for as long as the sample equals the next draft.
     """
 
     decoding: bool
@@ -59,6 +71,11 @@ class Batch:
     admissions: list[Admission] = field(default_factory=list)  # applied before anything is computed
     masks: NDArray[np.int32] | None = None  # [rows, ceil(vocabulary / 32)]; a set bit allows the first token
     scored: NDArray[np.int32] | None = None  # like `tokens`: the following token to score, or PAD
+    transfers: Transfers | None = None  # made before anything is computed
+
+    @property
+    def verifying(self) -> bool:
+        return self.decoding and self.tokens.shape[1] > 1
 
 
 @dataclass(frozen=True)
@@ -79,3 +96,4 @@ class Outcome:
     scores: Scores  # of `tokens`
     prompt_scores: Scores | None = None  # of `Batch.scored`
     distinct_experts: float | None = None  # that the mean layer read in the last decode step, on a GPU
+    expert_hits: tuple[int, int] | None = None  # running totals: expert reads that found it on the GPU, and all reads

@@ -24,7 +24,8 @@ class Mesh:
     control: dist.ProcessGroup | None = None  # all ranks, for CPU tensors, on the engine's thread: gloo
     one_node: bool = True
     pp: int = 1
-    pipeline: dist.ProcessGroup | None = None  # all ranks, for what passes between stages
+    pipeline: dist.ProcessGroup | None = None  # all ranks, for tensors on `device` that pass between stages
+    results: dist.ProcessGroup | None = None  # all ranks, for the outcomes that the last stage sends to rank 0: gloo
 
     @property
     def world(self) -> int:

@@ -27,6 +27,10 @@ def parse_size(text: str) -> int:
     return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** ("kmgt".index(match[2]) + 1))
 
 
+def _size_or_zero(text: str) -> int:
+    return 0 if re.fullmatch(r"0\s*([kmgt]i?b?)?", text.strip().lower()) else parse_size(text)
+
+
 def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
     """An argparse type for an int or a float from `low` to `high`."""
 
@@ -102,7 +106,7 @@ class Settings:
     random_weights: bool = _flag(False, "make up the weights; needs only config.json", _switch)
     tp: int | None = _flag(None, "tensor-parallel ranks (default: all that the launcher started, over --pp)", _count)
     ep: int | None = _flag(None, "groups that the routed experts are dealt to; divides --tp (default: --tp)", _count)
-    pp: int = _flag(1, "pipeline stages, each of --tp ranks; on the CPU only", _count)
+    pp: int = _flag(1, "pipeline stages, each of --tp ranks", _count)
     max_batch_size: int = _flag(64, "most requests that run at once", _count)
     batch_delay: float = _flag(
         0.0, "milliseconds for which an idle server gathers requests", number(float, 0, 10_000), "MS"
@@ -116,6 +120,14 @@ class Settings:
         parse_size,
         "SIZE",
     )
+    yarn: float | None = _flag(None, "stretch the model's context by this factor", number(float, 1, 1024), "FACTOR")
+    kv_cache: str = _flag("auto", "precision of the KV cache; auto is --dtype", **_one_of("auto", "int8"))
+    expert_memory: int | None = _flag(
+        None, "most memory for a rank's routed experts; the rest stay in RAM, or on disk", parse_size, "SIZE"
+    )
+    speculate: str = _flag("off", "draft tokens from the request's own text", **_one_of("ngram", "off"))
+    host_cache: int = _flag(0, "host memory of a rank for evicted prefixes, such as 16GiB", _size_or_zero, "SIZE")
+    pin_dir: str | None = _flag(None, "folder that keeps pinned prompts from one start to the next", metavar="FOLDER")
     max_queue: int = _flag(1024, "most requests that wait for a place; more get a 429", number(int, 0))
     queue_timeout: float = _flag(300.0, "seconds that a request may wait for a place", _seconds, "SECONDS")
     drain_timeout: float = _flag(25.0, "seconds that open requests get after SIGTERM", _seconds, "SECONDS")
@@ -140,6 +152,9 @@ MODEL_FLAGS = (
     "max_batch_size",
     "max_model_len",
     "memory_limit",
+    "yarn",
+    "kv_cache",
+    "expert_memory",
 )
 
 

@@ -57,6 +57,9 @@ def model_routes(service: Service) -> APIRouter:
             "created": created,
             "owned_by": "ling",
             "max_model_len": engine.max_model_len,
+            "root": engine.model_source,
+            "quantize": engine.settings.quantize or engine.config.stored_quantize,
+            "kv_cache": engine.settings.kv_cache,
         }
 
     @router.get("/models")

@@ -38,6 +38,7 @@ class Engine:
         self.settings = settings
         self._mesh = mesh or lone_mesh(settings)
         self._model = model = Model(settings, self._mesh)
+        self.model_source = model.name  # a hub id or a folder
         self.model_name = settings.served_model_name or model.name
         self.folder, self.config, self.tokenizer = model.folder, model.config, model.tokenizer
         self.max_model_len = model.context  # may shrink, before "ready", to what the cache holds

@@ -97,10 +97,8 @@ class Model:
             return load_runner(self._settings, self._mesh, self.config, weights, self._token_count)
         blocks = self._mesh.smallest(self._blocks)
         decoder = Decoder(self.config, self.shard, weights, self._mesh, max_positions=self.context)
-        arguments = (decoder, blocks, self._settings.max_batch_size, self._token_count)
-        if self._mesh.pp > 1:
-            return StageRunner(*arguments, self._settings.rank_timeout), blocks
-        return TorchRunner(*arguments), blocks
+        kind = StageRunner if self._mesh.pp > 1 else TorchRunner
+        return kind(decoder, blocks, self._settings, self._token_count), blocks
 
     def _blocks_beside_weights(self) -> int:
         """The CPU's cache size. On a GPU it is only an upper bound, which refuses a misfit before it loads."""

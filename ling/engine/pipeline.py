@@ -14,6 +14,7 @@ from ling.engine.ranks import describe_failure
 from ling.engine.torch_runner import TorchRunner, blank_outcome
 from ling.model.decoder import Decoder
 from ling.model.tokens import Tokens
+from ling.settings import Settings
 
 _TAG = 0  # messages between two ranks arrive in order, so one is enough
 
@@ -27,11 +28,12 @@ class StageRunner(TorchRunner):
     """
 
     path = "the PyTorch decoder, in pipeline stages"
+    verified_tokens = 0
 
-    def __init__(self, decoder: Decoder, blocks: int, slots: int, token_count: int, seconds: float) -> None:
-        super().__init__(decoder, blocks, slots, token_count)
+    def __init__(self, decoder: Decoder, blocks: int, settings: Settings, token_count: int) -> None:
+        super().__init__(decoder, blocks, settings, token_count)
         self.launches_ahead = decoder.mesh.pp - 1
-        self._timeout = timedelta(seconds=seconds)  # gloo applies a group's new time-out only to collectives
+        self._timeout = timedelta(seconds=settings.rank_timeout)  # a group's own time-out bounds only collectives
         self._thread = ThreadPoolExecutor(1, "stage")
 
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
@@ -57,22 +59,24 @@ class StageRunner(TorchRunner):
         """The outcome is real on rank 0, once the arrivals that come with it are complete."""
         decoder, mesh = self._decoder, self._decoder.mesh
         link: Any = mesh.pipeline
+        results: Any = mesh.results
+        self._host_tier.move(batch.transfers)
         tokens = Tokens.from_batch(batch, "cpu")
         residual = decoder.ops.embed(tokens.ids, decoder.weights.embedding)
         if mesh.stage > 0:
             link.recv([residual], mesh.rank - mesh.tp, _TAG).wait(self._timeout)
-        branch = decoder.run_layers(residual, tokens, self._cache)
+        branch = decoder.run_layers(residual, tokens, self.cache)
         hidden = decoder.ops.add_norm(residual, branch, decoder.weights.final_norm)  # also completes `residual`
         reporter = mesh.world - mesh.tp
         if mesh.rank >= reporter:
             outcome = self._sample(batch, tokens, hidden)
             if mesh.rank == reporter:
                 for part in _parts(outcome):
-                    link.send([part], 0, _TAG).wait(self._timeout)
+                    results.send([part], 0, _TAG).wait(self._timeout)
             return outcome, []
         link.send([residual], mesh.rank + mesh.tp, _TAG).wait(self._timeout)
         outcome = blank_outcome(batch)
-        return outcome, [link.recv([part], reporter, _TAG) for part in _parts(outcome) if mesh.rank == 0]
+        return outcome, [results.recv([part], reporter, _TAG) for part in _parts(outcome) if mesh.rank == 0]
 
 
 def _parts(outcome: Outcome) -> list[torch.Tensor]:

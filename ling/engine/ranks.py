@@ -44,20 +44,19 @@ def join(settings: Settings, place: Placement, listener: socket.socket | None = 
     mesh = Mesh(place.rank, tp, ep, device, dist.group.WORLD, dist.group.WORLD, place.one_node, settings.pp)
     require_agreement(mesh, {"--device": device.type, "--pp": settings.pp})
     if device.type == "cuda":
-        if settings.pp > 1:
-            raise SettingsError("Pipeline stages run only on the CPU. Leave out --pp, and split the model with --tp.")
         gpus = _gather_digests(mesh, [torch.cuda.get_device_properties(device).uuid])
         if len(gpus.unique(dim=0)) < place.world and not settings.share_gpu:
             raise SettingsError(
                 f"Some of the {place.world} ranks would share a GPU: this one sees {torch.cuda.device_count()}. "
                 "Start one rank for each GPU, or pass --share-gpu to test a split."
             )
-        # While serving, the watchdog bounds this group's waits. NCCL's own time-out would abort without a word.
-        return replace(mesh, group=dist.new_group(backend="nccl", timeout=_START_UP))
+    # While serving, the watchdog bounds NCCL's waits. Its own time-out would abort without a word.
+    backend = "nccl" if device.type == "cuda" else "gloo"
     if settings.pp > 1:
-        stage, _ = dist.new_subgroups(tp, timeout=_START_UP)
-        return replace(mesh, group=stage, pipeline=dist.new_group(timeout=_START_UP))
-    return mesh
+        stage, _ = dist.new_subgroups(tp, timeout=_START_UP, backend=backend)
+        pipeline = dist.new_group(backend=backend, timeout=_START_UP)
+        return replace(mesh, group=stage, pipeline=pipeline, results=dist.new_group(timeout=_START_UP))
+    return replace(mesh, group=dist.new_group(backend=backend, timeout=_START_UP)) if backend == "nccl" else mesh
 
 
 def threads_for_a_rank(local_world: int) -> int:
