@@ -18,7 +18,7 @@ from ling.engine import budget
 from ling.model.config import ModelConfig, Shard, possible_splits
 from ling.model.hub import read_config
 from ling.model.memory import kv_block_bytes, step_bytes, weight_bytes
-from ling.model.schemes import matrix_bits, precisions
+from ling.model.schemes import matrix_formats, precisions
 from ling.settings import (
     CPU_MODEL,
     GPU_MODEL,
@@ -147,7 +147,7 @@ def list_options(config: ModelConfig, settings: Settings, hardware: Hardware) ->
         raise SettingsError(
             f"That split needs {wanted} GPUs, not {hardware.gpus}. Describe them with --gpus and --gpu."
         )
-    matrix_bits(config, settings.quantize)  # refuses to quantise twice
+    matrix_formats(config, settings.quantize)  # refuses to quantise twice
     options = []
     for precision, quantize in precisions(config).items():
         if settings.quantize in (None, precision):

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ling.model.config import ModelConfig, ModelError, read_json
-from ling.model.layout import Layout, Span, Stored
-from ling.model.schemes import GROUP_COLUMNS, UNQUANTIZED, matrix_bits
+from ling.model.layout import Layout, Span
+from ling.model.schemes import BITS, GROUP_COLUMNS, UNQUANTIZED
 
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -31,10 +31,6 @@ class _Entry:
     shape: tuple[int, ...]
     start: int  # bytes from the start of the file
     stop: int
-
-
-def tensor_bits(tensor: Stored, body: int, head: int) -> int:
-    return {"inner": body, "outer": body, "head": head}.get(tensor.role, UNQUANTIZED)
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
@@ -59,11 +55,11 @@ class Checkpoint:
         self, folder: str | Path, config: ModelConfig, device: torch.device | str = "cpu", layout: Layout | None = None
     ) -> None:
         self.folder, self.device = Path(folder), torch.device(device)
-        self._bits = matrix_bits(config, None)
+        self._formats = config.stored_formats
         self.files = self._find_files()
         self._entries = {name: entry for path in self.files for name, entry in _read_header(path).items()}
         for tensor in (layout or Layout(config)).tensors.values():
-            bits = tensor_bits(tensor, *self._bits)
+            bits = BITS[tensor.format(self._formats)]
             *rows, columns = tensor.shape
             if bits == UNQUANTIZED:
                 self._check(tensor.name, tensor.shape, list(_FLOATS))
@@ -73,7 +69,7 @@ class Checkpoint:
 
     def read(self, spans: Sequence[Span]) -> tuple[Tensor, Tensor | None]:
         """The spans' rows, one after another: plain weights and None, or codes and scales."""
-        bits = tensor_bits(spans[0].tensor, *self._bits)
+        bits = BITS[spans[0].tensor.format(self._formats)]
         if bits == UNQUANTIZED:
             return self._read_rows(spans, ""), None
         return unpack_codes(self._read_rows(spans, "_packed"), bits), self._read_rows(spans, "_scale")

@@ -2,15 +2,18 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 Quantize = Literal["int4", "int8"]
+Format = Literal["int4", "int8", "fp8"]  # of a quantised matrix; None stands for a plain one
 
 LING, GRANITE, LLAMA = "BailingMoeV2ForCausalLM", "GraniteMoeForCausalLM", "LlamaForCausalLM"
 TILE_ROWS, TILE_COLUMNS = 16, 64  # the block in which kernels read a matrix
 GATE_RUN = 8  # rows of gate, then as many of up
+LING_LONGEST_CONTEXT = 131072
+_MOST_YARN = 64  # for other models, whose makers state no limit
 CONVERSION_RECORD = "ling-conversion.json"  # the first file that `ling convert` writes
 
 
@@ -28,6 +31,10 @@ class Yarn:
     truncate: bool = True
 
 
+def yarn_attention_factor(factor: float) -> float:
+    return 1 + 0.1 * math.log(max(factor, 1))
+
+
 @dataclass(frozen=True)
 class Llama3Rope:
     """Pairs that turn fewer than `slow_turns` times in the original context are slowed by `factor`."""
@@ -36,6 +43,22 @@ class Llama3Rope:
     original_positions: int
     slow_turns: float
     fast_turns: float  # from here up they are left alone
+
+
+@dataclass(frozen=True)
+class Formats:
+    """How each stack of `Weights` is held."""
+
+    qkv: Format | None = None
+    output: Format | None = None
+    dense: Format | None = None
+    shared: Format | None = None
+    experts: Format | None = None
+    head: Format | None = None
+
+    @classmethod
+    def of(cls, layers: Format | None, head: Format | None = None) -> "Formats":
+        return cls(layers, layers, layers, layers, layers, head)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,11 +95,32 @@ class ModelConfig:
     stop_tokens: tuple[int, ...]
     tied_head: bool
     stored_dtype: str = "bfloat16"  # of the checkpoint's unquantised tensors
-    stored_quantize: Quantize | None = None  # set for a checkpoint that `ling convert` wrote
+    stored_formats: Formats = Formats()
+
+    @property
+    def stored_quantize(self) -> Format | None:
+        """The name of a quantised checkpoint's precision: that of its experts, if they are quantised."""
+        return next(filter(None, (self.stored_formats.experts, *astuple(self.stored_formats))), None)
 
     @property
     def moe_layers(self) -> int:
         return self.layers - self.dense_layers
+
+    def with_yarn(self, factor: float | None) -> "ModelConfig":
+        """Stretched to `factor` times the context that it was trained for. None changes nothing."""
+        if factor is None:
+            return self
+        if self.llama3_rope:
+            raise ModelError("This model already stretches its RoPE in another way. Leave --yarn out.")
+        original = self.yarn.original_positions if self.yarn else self.max_positions
+        most = LING_LONGEST_CONTEXT / original if self.architecture == LING else _MOST_YARN
+        if not 1 <= factor <= most:
+            raise ModelError(
+                f"--yarn must be from 1 to {most:g} for this model, which stretches its {original:,} positions "
+                f"to {int(most * original):,} at most."
+            )
+        yarn = Yarn(factor, original, yarn_attention_factor(factor))
+        return replace(self, yarn=yarn, max_positions=int(factor * original))
 
     @classmethod
     def from_folder(cls, folder: str | Path) -> "ModelConfig":

@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ling.model.checkpoint import Checkpoint, pack_codes, tensor_bits
+from ling.model.checkpoint import Checkpoint, pack_codes
 from ling.model.config import CONVERSION_RECORD, ModelConfig, ModelError, Quantize, Shard, read_json
 from ling.model.hub import SMALL_FILES
 from ling.model.importance import column_importance
 from ling.model.layout import Layout, Span, Stored
 from ling.model.memory import weight_bytes
 from ling.model.quantize import quantize_groups
-from ling.model.schemes import UNQUANTIZED, describe_scheme, matrix_bits
+from ling.model.schemes import BITS, UNQUANTIZED, describe_scheme, matrix_formats
 from ling.model.writer import FILE_WEIGHTS, write_json, write_tensors, write_whole
 
 _RECORD_VERSION = 1
@@ -50,7 +50,7 @@ def convert(
 
         def make(tensor: Stored) -> dict[str, Tensor]:
             span = layout.head if tensor.role == "head" else tensor.whole
-            bits = tensor_bits(tensor, *matrix_bits(config, quantize))
+            bits = BITS[tensor.format(matrix_formats(config, quantize))]
             return _converted(checkpoint, span, tensor, bits, importance.get(tensor.norm))
 
         write_tensors(out, tensors, make, file_weights)

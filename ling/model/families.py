@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ling.model.config import GRANITE, LING, LLAMA, Llama3Rope, ModelConfig, ModelError, Yarn
+from ling.model.config import GRANITE, LING, LLAMA, Llama3Rope, ModelConfig, ModelError, Yarn, yarn_attention_factor
 from ling.model.schemes import stored_scheme
 
 Raw = dict[str, Any]
@@ -55,7 +55,7 @@ def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
         "stop_tokens": _stop_tokens(raw, generation),
         "tied_head": bool(raw.get("tie_word_embeddings")),
         "stored_dtype": str(raw.get("dtype") or raw.get("torch_dtype") or "bfloat16"),
-        "stored_quantize": stored_scheme(raw.get("quantization_config")),
+        "stored_formats": stored_scheme(raw.get("quantization_config")),
     }
     config = ModelConfig(**fields | _FAMILIES[architecture](rope, fields))
     _check_consistent(config)
@@ -118,7 +118,7 @@ def _rope_scaling(rope: Raw, positions: int) -> Yarn | Llama3Rope | None:
     return Yarn(
         factor=factor,
         original_positions=original,
-        attention_factor=_number(rope, "attention_factor", 1 + 0.1 * math.log(max(factor, 1))),
+        attention_factor=_number(rope, "attention_factor", yarn_attention_factor(factor)),
         beta_fast=_number(rope, "beta_fast", 32.0),
         beta_slow=_number(rope, "beta_slow", 1.0),
         truncate=bool(rope.get("truncate", True)),

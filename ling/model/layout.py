@@ -7,10 +7,11 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from ling.model.config import GRANITE, LING, ModelConfig
+from ling.model.config import GRANITE, LING, Format, Formats, ModelConfig
 
 # "inner" matrices read the residual stream; "outer" ones write to it.
 Role = Literal["embedding", "head", "norm", "inner", "outer", "router", "bias"]
+Stack = Literal["qkv", "output", "dense", "shared", "experts", "head"]  # the fields of `Formats`
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,10 @@ class Stored:
     shape: tuple[int, ...]
     role: Role
     norm: "Stored | None" = None  # whose output an inner matrix reads
+    stack: Stack | None = None  # of a matrix that may be quantised
+
+    def format(self, formats: Formats) -> Format | None:
+        return getattr(formats, self.stack) if self.stack else None
 
     @property
     def size(self) -> int:
@@ -76,10 +81,12 @@ class Layout:
         self.embedding = self._add(f"model.{embedding}.weight", "embedding", c.vocab_size, c.hidden)
         self.layers = [self._layer(index) for index in range(c.layers)]
         self.final_norm = self._add("model.norm.weight", "norm", c.hidden)
-        self.head = self.embedding if c.tied_head else self._add("lm_head.weight", "head", c.vocab_size, c.hidden)
+        self.head = (
+            self.embedding if c.tied_head else self._add("lm_head.weight", "head", c.vocab_size, c.hidden, stack="head")
+        )
 
-    def _add(self, name: str, role: Role, *shape: int) -> Span:
-        self.tensors[name] = Stored(name, shape, role, self._latest_norm if role == "inner" else None)
+    def _add(self, name: str, role: Role, *shape: int, stack: Stack | None = None) -> Span:
+        self.tensors[name] = Stored(name, shape, role, self._latest_norm if role == "inner" else None, stack)
         if role == "norm":
             self._latest_norm = self.tensors[name]
         return self.tensors[name].whole
@@ -89,18 +96,20 @@ class Layout:
         attention_norm = self._add(f"{prefix}.input_layernorm.weight", "norm", c.hidden)
         q_rows, kv_rows = c.heads * c.head_dim, c.kv_heads * c.head_dim
         if c.architecture == LING:
-            fused = self._add(f"{prefix}.attention.query_key_value.weight", "inner", q_rows + 2 * kv_rows, c.hidden)
+            fused = self._add(
+                f"{prefix}.attention.query_key_value.weight", "inner", q_rows + 2 * kv_rows, c.hidden, stack="qkv"
+            )
             q, k, v = (
                 fused[range(start, start + rows)]
                 for start, rows in ((0, q_rows), (q_rows, kv_rows), (q_rows + kv_rows, kv_rows))
             )
-            output = self._add(f"{prefix}.attention.dense.weight", "outer", c.hidden, q_rows)
+            output = self._add(f"{prefix}.attention.dense.weight", "outer", c.hidden, q_rows, stack="output")
         else:
             q, k, v = (
-                self._add(f"{prefix}.self_attn.{name}_proj.weight", "inner", rows, c.hidden)
+                self._add(f"{prefix}.self_attn.{name}_proj.weight", "inner", rows, c.hidden, stack="qkv")
                 for name, rows in (("q", q_rows), ("k", kv_rows), ("v", kv_rows))
             )
-            output = self._add(f"{prefix}.self_attn.o_proj.weight", "outer", c.hidden, q_rows)
+            output = self._add(f"{prefix}.self_attn.o_proj.weight", "outer", c.hidden, q_rows, stack="output")
         qk_norm = tuple(
             self._add(f"{prefix}.attention.{name}_layernorm.weight", "norm", c.head_dim)
             for name in (("query", "key") if c.qk_norm else ())
@@ -109,29 +118,31 @@ class Layout:
         mlp = router = bias = None
         experts = []
         if index < c.dense_layers:
-            mlp = self._mlp(f"{prefix}.mlp", c.dense_width)
+            mlp = self._mlp(f"{prefix}.mlp", c.dense_width, "dense")
         elif c.architecture == GRANITE:
             router = self._add(f"{prefix}.block_sparse_moe.router.layer.weight", "router", c.experts, c.hidden)
             experts = self._stacked_experts(f"{prefix}.block_sparse_moe")
         else:
             router = self._add(f"{prefix}.mlp.gate.weight", "router", c.experts, c.hidden)
             bias = self._add(f"{prefix}.mlp.gate.expert_bias", "bias", c.experts)
-            experts = [self._mlp(f"{prefix}.mlp.experts.{expert}", c.expert_width) for expert in range(c.experts)]
-            mlp = self._mlp(f"{prefix}.mlp.shared_experts", c.shared_width) if c.shared_width else None
+            experts = [
+                self._mlp(f"{prefix}.mlp.experts.{expert}", c.expert_width, "experts") for expert in range(c.experts)
+            ]
+            mlp = self._mlp(f"{prefix}.mlp.shared_experts", c.shared_width, "shared") if c.shared_width else None
         return LayerLayout(attention_norm, (q, k, v), qk_norm, output, mlp_norm, mlp, router, bias, experts)
 
-    def _mlp(self, prefix: str, width: int) -> MlpLayout:
+    def _mlp(self, prefix: str, width: int, stack: Stack) -> MlpLayout:
         hidden = self._config.hidden
         return MlpLayout(
-            self._add(f"{prefix}.gate_proj.weight", "inner", width, hidden),
-            self._add(f"{prefix}.up_proj.weight", "inner", width, hidden),
-            self._add(f"{prefix}.down_proj.weight", "outer", hidden, width),
+            self._add(f"{prefix}.gate_proj.weight", "inner", width, hidden, stack=stack),
+            self._add(f"{prefix}.up_proj.weight", "inner", width, hidden, stack=stack),
+            self._add(f"{prefix}.down_proj.weight", "outer", hidden, width, stack=stack),
         )
 
     def _stacked_experts(self, prefix: str) -> list[MlpLayout]:
         experts, width, hidden = self._config.experts, self._config.expert_width, self._config.hidden
-        inner = self._add(f"{prefix}.input_linear.weight", "inner", experts, 2 * width, hidden)
-        outer = self._add(f"{prefix}.output_linear.weight", "outer", experts, hidden, width)
+        inner = self._add(f"{prefix}.input_linear.weight", "inner", experts, 2 * width, hidden, stack="experts")
+        outer = self._add(f"{prefix}.output_linear.weight", "outer", experts, hidden, width, stack="experts")
         return [
             MlpLayout(
                 inner[range(2 * e * width, (2 * e + 1) * width)],

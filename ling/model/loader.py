@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,13 +13,15 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ling.model.checkpoint import Checkpoint
-from ling.model.config import GATE_RUN, TILE_ROWS, ModelConfig, Quantize, Shard
+from ling.model.config import GATE_RUN, TILE_ROWS, Format, Formats, ModelConfig, Shard
+from ling.model.expert_store import ExpertStore, pinned_like
 from ling.model.importance import column_importance
 from ling.model.layout import Layout, MlpLayout, Source, Span, Stored
 from ling.model.matrix import Matrix
-from ling.model.quantize import quantize_groups
+from ling.model.memory import resident_experts
+from ling.model.quantize import quantize_fp8, quantize_groups
 from ling.model.random_weights import RandomSource
-from ling.model.schemes import GROUP_COLUMNS, UNQUANTIZED, matrix_bits
+from ling.model.schemes import BITS, GROUP_COLUMNS, UNQUANTIZED, matrix_formats
 from ling.model.weights import Mlp, Weights
 
 _PIECE_WEIGHTS = {"cuda": 2**25, "cpu": 2**21}  # read and converted at once by one thread
@@ -39,6 +41,8 @@ class _Piece:
         values = self._arrange(values, 1)
         if self.target.bits == UNQUANTIZED:
             self.target.data.copy_(values)
+        elif scales is None and self.target.floating:
+            self.target.store(*quantize_fp8(values))
         elif scales is None:
             norm = self.runs[0][0].tensor.norm
             self.target.store(*quantize_groups(values, self.target.bits, importance.get(norm)))
@@ -61,45 +65,53 @@ class _Plan:
         self.config, self.shard, self.device, self.dtype = config, shard, device, dtype
         self.pieces: list[_Piece] = []
 
-    def weights(self, layout: Layout, bits: int, head_bits: int) -> Weights:
+    def weights(self, layout: Layout, formats: Formats, host_experts: bool = False) -> Weights:
         c, shard = self.config, self.shard
         layers = [layout.layers[index] for index in shard.layers]
         dense, moe = layers[: len(shard.dense_layers)], layers[len(shard.dense_layers) :]
         q_rows, kv_rows = (range(h.start * c.head_dim, h.stop * c.head_dim) for h in (shard.heads, shard.kv_heads))
         qkv = [(span[rows],) for at in layers for span, rows in zip(at.qkv, (q_rows, kv_rows, kv_rows), strict=True)]
         experts = [at.experts[index] for at in moe for index in shard.experts]
-        if c.tied_head and head_bits == UNQUANTIZED:
+        if c.tied_head and not formats.head:
             embedding = self.tensor((shard.tp * shard.head_rows, c.hidden), [layout.embedding])
             head = Matrix(UNQUANTIZED, embedding.split(shard.head_rows)[shard.rank])
         else:
             embedding = self.tensor((c.vocab_size, c.hidden), [layout.embedding])
-            head = self.matrix((shard.head_rows, c.hidden), head_bits, [(layout.head[shard.vocabulary],)])
+            head = self.matrix((shard.head_rows, c.hidden), formats.head, [(layout.head[shard.vocabulary],)])
         qk_norms = [span for at in layers for span in at.qk_norm]
         routers = [at.router for at in moe if at.router]
         biases = [at.router_bias for at in moe if at.router_bias]
         return Weights(
             embedding=embedding[: c.vocab_size],
             attention_norm=self.tensor((len(layers), c.hidden), [at.attention_norm for at in layers]),
-            qkv=self.matrix((len(layers), len(q_rows) + 2 * len(kv_rows), c.hidden), bits, qkv),
+            qkv=self.matrix((len(layers), len(q_rows) + 2 * len(kv_rows), c.hidden), formats.qkv, qkv),
             qk_norm=self.tensor((len(layers), 2, c.head_dim), qk_norms) if qk_norms else None,
-            output=self.matrix((len(layers), c.hidden, len(q_rows)), bits, [(at.output,) for at in layers], q_rows),
+            output=self.matrix(
+                (len(layers), c.hidden, len(q_rows)), formats.output, [(at.output,) for at in layers], q_rows
+            ),
             mlp_norm=self.tensor((len(layers), c.hidden), [at.mlp_norm for at in layers]),
-            dense=self.mlp((len(dense),), bits, [at.mlp for at in dense if at.mlp], shard.dense_width),
+            dense=self.mlp((len(dense),), formats.dense, [at.mlp for at in dense if at.mlp], shard.dense_width),
             router=self.tensor((len(moe), c.experts, c.hidden), routers) if routers else None,
             router_bias=self.tensor((len(moe), c.experts), biases, torch.float32) if biases else None,
-            shared=self.mlp((len(moe),), bits, [at.mlp for at in moe if at.mlp], shard.shared_width),
-            experts=self.mlp((len(moe), len(shard.experts)), bits, experts, shard.expert_width),
+            shared=self.mlp((len(moe),), formats.shared, [at.mlp for at in moe if at.mlp], shard.shared_width),
+            experts=self.mlp(
+                (len(moe), len(shard.experts)), formats.experts, experts, shard.expert_width, host_experts
+            ),
             final_norm=self.tensor((c.hidden,), [layout.final_norm]),
             head=head,
         )
 
-    def mlp(self, leading: tuple[int, ...], bits: int, mlps: list[MlpLayout], width: range) -> Mlp | None:
+    def mlp(
+        self, leading: tuple[int, ...], held: Format | None, mlps: list[MlpLayout], width: range, host: bool = False
+    ) -> Mlp | None:
         if not mlps:
             return None
         hidden = self.config.hidden
         return Mlp(
-            self.matrix((*leading, 2 * len(width), hidden), bits, [(m.gate[width], m.up[width]) for m in mlps]),
-            self.matrix((*leading, hidden, len(width)), bits, [(m.down,) for m in mlps], width),
+            self.matrix(
+                (*leading, 2 * len(width), hidden), held, [(m.gate[width], m.up[width]) for m in mlps], None, host
+            ),
+            self.matrix((*leading, hidden, len(width)), held, [(m.down,) for m in mlps], width, host),
         )
 
     def tensor(self, shape: tuple[int, ...], spans: list[Span], dtype: torch.dtype | None = None) -> Tensor:
@@ -107,8 +119,17 @@ class _Plan:
         self._add_pieces(Matrix(UNQUANTIZED, tensor.view(-1, shape[-1])), [(span,) for span in spans], range(shape[-1]))
         return tensor
 
-    def matrix(self, shape: tuple[int, ...], bits: int, runs: Sequence[Run], columns: range | None = None) -> Matrix:
-        matrix = Matrix.empty(shape, bits, self.dtype, self.device)
+    def matrix(
+        self,
+        shape: tuple[int, ...],
+        held: Format | None,
+        runs: Sequence[Run],
+        columns: range | None = None,
+        host: bool = False,
+    ) -> Matrix:
+        matrix = Matrix.empty(shape, BITS[held], self.dtype, "meta" if host else self.device, held == "fp8")
+        if host:
+            matrix = matrix.map(pinned_like)
         self._add_pieces(matrix, runs, columns or range(shape[-1]))
         return matrix
 
@@ -143,10 +164,10 @@ def _batches(runs: Sequence[Run], most_rows: int) -> Iterator[list[Run]]:
 
 
 def empty_weights(
-    config: ModelConfig, shard: Shard, quantize: Quantize | None = None, dtype: torch.dtype = torch.bfloat16
+    config: ModelConfig, shard: Shard, quantize: Format | None = None, dtype: torch.dtype = torch.bfloat16
 ) -> Weights:
     """The right shapes on the meta device, for compiling kernels without a GPU."""
-    return _Plan(config, shard, torch.device("meta"), dtype).weights(Layout(config), *matrix_bits(config, quantize))
+    return _Plan(config, shard, torch.device("meta"), dtype).weights(Layout(config), matrix_formats(config, quantize))
 
 
 def load_weights(
@@ -155,21 +176,26 @@ def load_weights(
     shard: Shard,
     device: torch.device | str,
     dtype: torch.dtype,
-    quantize: Quantize | None = None,
+    quantize: Format | None = None,
     random: bool = False,
+    expert_memory: int | None = None,
 ) -> Weights:
-    """`folder` is not read for random weights. A converted checkpoint stays quantised whatever `quantize` is."""
+    """`folder` is not read for random weights. A quantised checkpoint stays as it is.
+
+    `expert_memory` bounds the bytes of routed experts on the device.
+    """
     device = torch.device(device)
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())  # the threads below have their own current device
-    bits, head_bits = matrix_bits(config, quantize)
-    Shard.of(config, shard.tp, shard.ep, tiled=bits != UNQUANTIZED)  # refuses a split that cuts a block
+    formats = matrix_formats(config, quantize)
+    Shard.of(config, shard.tp, shard.ep, tiled=formats != Formats())  # refuses a split that cuts a block
     layout = Layout(config)
     source: Source = RandomSource(device) if random or folder is None else Checkpoint(folder, config, device, layout)
     importance = column_importance(source, layout)
     plan = _Plan(config, shard, device, dtype)
+    slots = resident_experts(config, shard, dtype.itemsize, quantize, expert_memory)
     with torch.inference_mode(False):  # which is a setting of one thread
-        weights = plan.weights(layout, bits, head_bits)
+        weights = plan.weights(layout, formats, slots is not None and device.type == "cuda")
     if device.type == "cuda":
         threads = 1 if random else min(_MOST_THREADS, os.cpu_count() or 1)  # drawing only queues launches
     else:
@@ -187,4 +213,6 @@ def load_weights(
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()  # the scratch becomes room for the KV cache
+        if slots is not None and weights.experts:
+            weights = replace(weights, expert_store=ExpertStore(weights.experts, slots, device))
     return weights

@@ -8,8 +8,11 @@ lane = 4g + t, k-step s, register r and half h, the weight meant is at row g + 8
           scales bf16  [..., out/16, in/64, 8 g, 2 groups of 32 columns, 2 (r % 2)]
     int8  data   int32 [..., out/16, in/64, 2 (s // 2), 32 lane, 4 (2 (s % 2) + r // 2)]; byte r % 2 + 2h holds q
           scales bf16  [..., out/16, in/64, 8 g, 2 (r % 2)]
+    fp8   data   as int8's, each byte an e4m3 number; the weight is that times the scale, unrounded
+          scales float32 [..., out/16, in/64, 4]: that of rows 0-7, that of rows 8-15, then both again
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -41,6 +44,7 @@ class Matrix:
     bits: int  # 16 for any unquantised dtype, 8 or 4
     data: Tensor
     scales: Tensor | None = None
+    floating: bool = False  # 8-bit codes are e4m3 numbers, not integers
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -56,7 +60,7 @@ class Matrix:
 
     def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> "Matrix":
         """Index the leading dimensions."""
-        return Matrix(self.bits, self.data[index], None if self.scales is None else self.scales[index])
+        return self.map(lambda part: part[index])
 
     def rows(self, start: int, stop: int) -> "Matrix":
         """A view of rows, counted through the whole stack. If quantised, both ends are multiples of 16."""
@@ -64,30 +68,41 @@ class Matrix:
             return Matrix(self.bits, self.data.flatten(0, -2)[start:stop])
         last = len(self.shape) - 2
         blocks = slice(start // TILE_ROWS, stop // TILE_ROWS)
-        return Matrix(self.bits, self.data.flatten(0, last)[blocks], self.scales.flatten(0, last)[blocks])
+        return self.map(lambda part: part.flatten(0, last)[blocks])
 
     def to(self, device: torch.device | str) -> "Matrix":
-        return Matrix(self.bits, self.data.to(device), None if self.scales is None else self.scales.to(device))
+        return self.map(lambda part: part.to(device))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+        """The same format, with `change` applied to the data and to the scales."""
+        return Matrix(self.bits, change(self.data), None if self.scales is None else change(self.scales), self.floating)
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...], bits: int, dtype: torch.dtype, device: torch.device | str) -> "Matrix":
+    def empty(
+        cls, shape: tuple[int, ...], bits: int, dtype: torch.dtype, device: torch.device | str, floating: bool = False
+    ) -> "Matrix":
         if bits == UNQUANTIZED:
             return cls(bits, torch.empty(shape, dtype=dtype, device=device))
         blocks = (*shape[:-2], shape[-2] // TILE_ROWS, shape[-1] // TILE_COLUMNS)
         data = torch.empty(blocks + _DATA_BLOCK[bits], dtype=torch.int32, device=device)
+        if floating:
+            return cls(bits, data, torch.empty((*blocks, 4), dtype=torch.float32, device=device), floating)
         return cls(bits, data, torch.empty(blocks + _SCALE_BLOCK[bits], dtype=torch.bfloat16, device=device))
 
     @classmethod
     def pack(cls, codes: Tensor, scales: Tensor, bits: int) -> "Matrix":
-        """From int8 codes [..., out, in] and bf16 scales [..., out, groups]."""
-        matrix = cls.empty(tuple(codes.shape), bits, torch.bfloat16, codes.device)
+        """From int8 codes [..., out, in] and bf16 scales [..., out, groups], or e4m3 codes and float32 scales.
+
+        An FP8 scale must be the same for each run of 8 rows.
+        """
+        matrix = cls.empty(tuple(codes.shape), bits, torch.bfloat16, codes.device, codes.is_floating_point())
         matrix.store(codes, scales)
         return matrix
 
     def store(self, codes: Tensor, scales: Tensor) -> None:
         """`pack`, in place."""
         assert self.scales is not None
-        columns = codes.shape[-1]
+        columns, codes = codes.shape[-1], codes.view(torch.int8)
         source, target = _ROW_MAJOR, _STORED[self.bits]
         if self.bits == 4:
             halves = (codes + 8).view(torch.uint8).reshape(-1, 2, 8 * columns)
@@ -97,10 +112,12 @@ class Matrix:
         self.data.view(codes.dtype).view(ordered.shape).copy_(ordered)
         ordered = scales.reshape(-1, 2, 8, columns // TILE_COLUMNS, TILE_COLUMNS // GROUP_COLUMNS[self.bits])
         ordered = ordered.permute(0, 3, 2, 4, 1)
+        if self.floating:
+            ordered = ordered[:, :, :2].contiguous()  # two rows' worth of each half's one scale
         self.scales.view(ordered.shape).copy_(ordered)
 
     def dequantize(self) -> Tensor:
-        """Row-major [..., out, in]: bf16 if quantised, otherwise `data` itself."""
+        """Row-major [..., out, in]: bf16 from integers, float32 from FP8, otherwise `data` itself."""
         if self.scales is None:
             return self.data
         return _reorder(self._widen(), _WIDENED[self.bits], _COLUMNS, self.shape[-1]).reshape(self.shape)
@@ -117,7 +134,7 @@ class Matrix:
         return torch.cat([product(x, part._widen().to(x.dtype)) for part in parts], 1)
 
     def _widen(self) -> Tensor:
-        """[all rows, in]. If quantised, bf16 with the columns in the order `_WIDENED`, which moves only whole words."""
+        """[all rows, in]. If quantised, the columns are in the order `_WIDENED`, which moves only whole words."""
         if self.scales is None:
             return self.data
         blocks, group = self.shape[-1] // TILE_COLUMNS, GROUP_COLUMNS[self.bits]
@@ -129,5 +146,10 @@ class Matrix:
             words = self.data.view(torch.int64).view(-1, blocks, 2, 8, 8).permute(0, 3, 1, 2, 4)  # MKSg to MgKS
             pairs = words.contiguous().view(torch.int16)
             codes = torch.stack((pairs.to(torch.int8), (pairs >> 8).to(torch.int8)), 1)
+        if self.floating:
+            scales = self.scales.view(-1, blocks, 4)[..., :2].transpose(1, 2)[:, :, None, :, None]
+            # An e4m3 number's bits, moved into a float16, are worth 1/256 of it. That is far faster than a cast.
+            halves = (codes.to(torch.int16) << 7).bitwise_and_(~0x4000).view(torch.float16)
+            return halves.view(-1, 2, 8, blocks, group).float().mul_(scales * 256).view(-1, blocks * TILE_COLUMNS)
         scales = self.scales.view(-1, blocks, 8, TILE_COLUMNS // group, 2).permute(0, 4, 2, 1, 3).reshape(-1, 1)
         return codes.view(-1, group).bfloat16().mul_(scales).view(-1, blocks * TILE_COLUMNS)

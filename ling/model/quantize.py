@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ling.model.matrix import Matrix
-from ling.model.schemes import GROUP_COLUMNS
+from ling.model.schemes import FP8_SCALE_ROWS, GROUP_COLUMNS
 
 # The search sees a group as whole numbers, with its extreme weight at -UNITS.
 # Its largest sum is 32 columns x code 8 x importance 256 x UNITS = 2^24.
@@ -40,8 +40,16 @@ def quantize_groups(weight: Tensor, bits: int, importance: Tensor | None = None)
     return codes.view(weight.shape), scales.view(*weight.shape[:-1], -1)
 
 
-def quantize_matrix(weight: Tensor, bits: int, importance: Tensor | None = None) -> Matrix:
-    return Matrix.pack(*quantize_groups(weight, bits, importance), bits)
+def quantize_fp8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """e4m3 codes [..., out, in] and float32 scales [..., out, groups]. Only random weights are made FP8 here."""
+    blocks = weight.float().reshape(-1, FP8_SCALE_ROWS, weight.shape[-1] // GROUP_COLUMNS[8], GROUP_COLUMNS[8])
+    scales = blocks.abs().amax((1, 3), keepdim=True).clamp_(min=SMALLEST) / torch.finfo(torch.float8_e4m3fn).max
+    codes = (blocks / scales).to(torch.float8_e4m3fn)
+    return codes.view(weight.shape), scales.expand(-1, FP8_SCALE_ROWS, -1, -1).reshape(*weight.shape[:-1], -1)
+
+
+def quantize_matrix(weight: Tensor, bits: int, importance: Tensor | None = None, floating: bool = False) -> Matrix:
+    return Matrix.pack(*(quantize_fp8(weight) if floating else quantize_groups(weight, bits, importance)), bits)
 
 
 def _search(weights: Tensor, importance: Tensor, bits: int) -> tuple[Tensor, Tensor]:

@@ -2,33 +2,35 @@
 
 from typing import Any
 
-from ling.model.config import ModelConfig, ModelError, Quantize, possible_splits
+from ling.model.config import Format, Formats, ModelConfig, ModelError, Quantize, possible_splits
 
 UNQUANTIZED = 16  # `bits` of a matrix in any floating-point type
 GROUP_COLUMNS = {4: 32, 8: 64}  # columns that share a scale, by bits
-_BITS: dict[Quantize | None, tuple[int, int]] = {None: (UNQUANTIZED, UNQUANTIZED), "int8": (8, 8), "int4": (4, 8)}
+FP8_SCALE_ROWS = 8  # rows that share an FP8 scale in memory
+BITS: dict[Format | None, int] = {None: UNQUANTIZED, "int4": 4, "int8": 8, "fp8": 8}
+_CONVERTED: dict[Quantize, Formats] = {"int8": Formats.of("int8", "int8"), "int4": Formats.of("int4", "int8")}
 
 
-def matrix_bits(config: ModelConfig, quantize: Quantize | None) -> tuple[int, int]:
-    """Bits of the layers' matrices and of the head."""
+def matrix_formats(config: ModelConfig, quantize: Format | None) -> Formats:
+    """How a model is held with this value of --quantize."""
     if config.stored_quantize and quantize not in (None, config.stored_quantize):
         raise ModelError(
             f"This checkpoint is already {config.stored_quantize}, so it cannot become {quantize}. "
             "Leave --quantize out, or name the original checkpoint."
         )
-    return _BITS[config.stored_quantize or quantize]
+    return config.stored_formats if config.stored_quantize or not quantize else Formats.of(quantize, "int8")
 
 
 def precisions(config: ModelConfig) -> dict[str, Quantize | None]:
     """The precisions at which a model can be served, the most exact first, each with its value of --quantize."""
     if config.stored_quantize:
         return {config.stored_quantize: None}
-    return {quantize or "bfloat16": quantize for quantize in _BITS if not quantize or possible_splits(config, True)}
+    return {"bfloat16": None} | {quantize: quantize for quantize in _CONVERTED if possible_splits(config, True)}
 
 
 def describe_scheme(quantize: Quantize) -> dict[str, Any]:
     """The `quantization_config` of a converted checkpoint."""
-    body, head = _BITS[quantize]
+    body, head = BITS[quantize], BITS[_CONVERTED[quantize].head]
 
     def group(targets: list[str], bits: int) -> dict[str, Any]:
         weights = {"num_bits": bits, "type": "int", "symmetric": True, "strategy": "group"}
@@ -44,12 +46,12 @@ def describe_scheme(quantize: Quantize) -> dict[str, Any]:
     }
 
 
-def stored_scheme(described: object) -> Quantize | None:
+def stored_scheme(described: object) -> Formats:
     if not described:
-        return None
-    for quantize in _BITS:
-        if quantize and described == describe_scheme(quantize):
-            return quantize
+        return Formats()
+    for quantize, formats in _CONVERTED.items():
+        if described == describe_scheme(quantize):
+            return formats
     method = described.get("quant_method") if isinstance(described, dict) else described
     raise ModelError(
         f"this checkpoint's quantisation ({method}) is not one that this version of `ling convert` writes. "

@@ -12,6 +12,7 @@ from torch import Tensor
 from ling.batch import BLOCK_TOKENS
 from ling.mesh import Mesh
 from ling.model.config import GATE_RUN, ModelConfig, Shard
+from ling.model.kv_cache import decode_kv, encode_kv
 from ling.model.matrix import Matrix
 from ling.model.rope import rotate
 from ling.model.tokens import Tokens
@@ -35,6 +36,8 @@ class TorchOps:
 
     def attend(self, qkv: Tensor, qk_norm: Tensor | None, rope: Tensor, cache: Tensor, tokens: Tokens) -> Tensor:
         queries, keys_values = self.split_qkv(qkv, qk_norm, rope[tokens.positions])
+        if cache.dtype == torch.int8:
+            keys_values = encode_kv(keys_values)
         starts, results = tokens.starts.tolist(), []
         kv_heads = torch.arange(cache.shape[1], device=cache.device)[:, None]
         for row, context in enumerate(tokens.contexts.tolist()):
@@ -44,7 +47,8 @@ class TorchOps:
             table, positions = tokens.block_tables[row, : math.ceil(context / BLOCK_TOKENS)], tokens.positions[own]
             cache[table[positions // BLOCK_TOKENS], :, positions % BLOCK_TOKENS] = keys_values[own]
             runs = cache.flatten(0, 1).index_select(0, (table * len(kv_heads) + kv_heads).flatten())  # whole copies
-            keys, values = runs.view(len(kv_heads), -1, *cache.shape[-2:])[:, :context].unbind(2)
+            entries = runs.view(len(kv_heads), -1, *cache.shape[3:])[:, :context]
+            keys, values = decode_kv(entries, qkv.dtype).unbind(2)
             results.append(self._attention(queries[own], keys, values))
         return torch.cat(results).flatten(1)
 

@@ -4,12 +4,17 @@ Each tensor is stacked over the layers that have it, so a kernel finds a layer b
 fills them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ling.model.matrix import Matrix
+
+if TYPE_CHECKING:
+    from ling.model.expert_store import ExpertStore
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,13 @@ class Mlp:
 
     def to(self, device: torch.device | str) -> "Mlp":
         return Mlp(self.gate_up.to(device), self.down.to(device))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Mlp":
+        return Mlp(self.gate_up.map(change), self.down.map(change))
+
+    @property
+    def nbytes(self) -> int:
+        return self.gate_up.nbytes + self.down.nbytes
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,12 @@ class Weights:
     experts: Mlp | None  # [MoE layers, this rank's experts, ...]
     final_norm: Tensor  # [hidden]
     head: Matrix  # [this rank's share of the vocabulary, padded with zero rows to a multiple of 16, hidden]
+    expert_store: "ExpertStore | None" = None  # if set, `experts` is in host memory, and this says where to read each
+
+    @property
+    def expert_hits(self) -> tuple[int, int] | None:
+        """Running counts of the reads that found their expert resident, and of all. None if every expert is."""
+        return (self.expert_store.hits, self.expert_store.reads) if self.expert_store else None
 
     def to(self, device: torch.device | str) -> "Weights":
         parts = {field.name: getattr(self, field.name) for field in fields(self)}
