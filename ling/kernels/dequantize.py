@@ -105,3 +105,17 @@ def int4_fragment(word, scale_word):
         is_pure=True,
         pack=1,
     )
+
+
+@triton.jit
+def fp8_pair(word):
+    """Bytes 0 and 2 of `word`, in e4m3, exactly and unscaled: their bits are a bfloat16 that is 2^120 too small."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 power, zero; mov.b32 power, 0x7B807B80; mov.b32 zero, 0x80008000;"
+        " fma.rn.bf16x2 $0, $1, power, zero; }",
+        "=r,r",
+        [((word & 0x007F007F) << 4) | ((word & 0x00800080) << 8)],
+        dtype=tl.int32,
+        is_pure=True,
+        pack=1,
+    )

@@ -1,6 +1,7 @@
 """Puts a model and a batch in the terms that the decode kernels use."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,9 @@ def _matrices(weights: Weights) -> dict[str, Matrix | None]:
     return matrices
 
 
-def kernel_shape(config: ModelConfig, shard: Shard, weights: Weights) -> Shape:
+def kernel_shape(config: ModelConfig, shard: Shard, weights: Weights, int8_cache: bool = False) -> Shape:
     tilings = {
-        name: Tiling.of(matrix.bits, *matrix.shape[-2:]) if matrix else ABSENT
+        name: Tiling.of(matrix.bits, *matrix.shape[-2:], matrix.floating) if matrix else ABSENT
         for name, matrix in _matrices(weights).items()
     }
     return Shape(
@@ -55,6 +56,8 @@ def kernel_shape(config: ModelConfig, shard: Shard, weights: Weights) -> Shape:
         softmax_router=config.router == "softmax",
         router_bias=weights.router_bias is not None,
         routed_scale=config.routed_scale,
+        int8_cache=int8_cache,
+        expert_table=weights.expert_store is not None,
         **tilings,
     )
 
@@ -63,6 +66,7 @@ def kernel_model(weights: Weights, rope: Tensor) -> Model:
     def or_any(tensor: Tensor | None) -> Tensor:
         return rope if tensor is None else tensor
 
+    store = weights.expert_store
     return Model(
         embedding=weights.embedding,
         attention_norm=weights.attention_norm,
@@ -71,9 +75,11 @@ def kernel_model(weights: Weights, rope: Tensor) -> Model:
         mlp_norm=weights.mlp_norm,
         router_bias=or_any(weights.router_bias),
         final_norm=weights.final_norm,
+        expert_addresses=store.addresses if store else rope,
+        expert_uses=store.uses if store else rope,
         **{
             name: Packed(matrix.data, or_any(matrix.scales)) if matrix else Packed(rope, rope)
-            for name, matrix in _matrices(weights).items()
+            for name, matrix in _matrices(replace(weights, experts=None) if store else weights).items()
         },
     )
 
@@ -86,8 +92,20 @@ def kernel_rows(batch: Batch) -> NDArray[np.void]:
     words[:, 1] = batch.positions + batch.lengths - 1
     words[:, 2] = batch.slots
     words[:, 3] = batch.budgets
-    words[:, 4:] = np.ascontiguousarray(batch.sampling).view(np.int32).reshape(count, -1)[:, : words.shape[1] - 4]
+    words[:, 4] = 0
+    words[:, 5:] = np.ascontiguousarray(batch.sampling).view(np.int32).reshape(count, -1)[:, : words.shape[1] - 5]
     return words.view(ROW).ravel()
+
+
+def verifying_rows(batch: Batch) -> tuple[NDArray[np.void], NDArray[np.intp]]:
+    """A row for every token and draft of a batch, and the row of the batch that each comes from."""
+    origins = np.repeat(np.arange(len(batch.slots)), batch.lengths)
+    depths = np.arange(len(origins)) - (batch.lengths.cumsum() - batch.lengths)[origins]
+    from_end = depths - batch.lengths[origins]
+    rows = kernel_rows(batch)[origins]
+    rows["token"], rows["position"] = batch.tokens[origins, from_end], batch.positions[origins] + depths
+    rows["drafts_deep"], rows["budget"] = depths, 1 + (from_end < -1)  # 2 says that a draft follows
+    return rows, origins
 
 
 def device_sampler(state: SlotState, token_count: int, positions: int) -> DeviceSampler:
@@ -95,6 +113,8 @@ def device_sampler(state: SlotState, token_count: int, positions: int) -> Device
     return DeviceSampler(launches, state.last_token, state.stopped, state.marks, state.bias, token_count)
 
 
-def megakernel(decoder: Decoder, sampler: DeviceSampler, most_rows: int, **options: Any) -> Megakernel:
-    shape = kernel_shape(decoder.config, decoder.shard, decoder.weights)
+def megakernel(
+    decoder: Decoder, sampler: DeviceSampler, most_rows: int, int8_cache: bool = False, **options: Any
+) -> Megakernel:
+    shape = kernel_shape(decoder.config, decoder.shard, decoder.weights, int8_cache)
     return Megakernel(shape, kernel_model(decoder.weights, decoder.rope), sampler, most_rows, **options)

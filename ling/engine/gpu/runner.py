@@ -4,30 +4,35 @@ import itertools
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ling.batch import NULL_BLOCK, PAD, SAMPLING, Admission, Batch, Outcome, Scores
+from ling.batch import PAD, Batch, Outcome, Scores
+from ling.cache.host_tier import HostTier, staging_bytes
 from ling.engine import budget
-from ling.engine.gpu.binding import device_sampler, kernel_rows, megakernel
+from ling.engine.gpu.binding import device_sampler, kernel_rows, megakernel, verifying_rows
 from ling.engine.gpu.layered import PROMPT_TOKENS, LayeredPath
 from ling.engine.gpu.memory import scratch_bytes
+from ling.engine.gpu.pace import Pace
 from ling.engine.gpu.peers import connect_peers
-from ling.kernels.decode.host import LOGIT_ROWS, MOST_STEPS
+from ling.engine.gpu.rehearsal import rehearsal
+from ling.engine.torch_runner import blank_outcome
+from ling.kernels.decode.host import LOGIT_ROWS, MOST_STEPS, ROW_VARIANTS, Megakernel
 from ling.kernels.prompt.launch import compile_only
 from ling.mesh import Mesh
 from ling.model.config import ModelConfig, Shard
 from ling.model.decoder import Decoder
 from ling.model.kv_cache import allocate_kv_cache
-from ling.model.memory import kv_block_bytes, step_bytes
+from ling.model.memory import kv_block_bytes
 from ling.model.sampler import SlotState, score_prompt
 from ling.model.weights import Weights
 from ling.settings import Settings
 
 LAUNCH_SECONDS = 0.0045  # two launches are queued, so a cancellation or an arrival waits about twice this
-LAYER_SECONDS = 10e-6  # that a layer takes beyond reading its bytes
 
 log = logging.getLogger(__name__)
 
@@ -40,131 +45,164 @@ class GpuRunner:
     def __init__(self, decoder: Decoder, blocks: int, settings: Settings, token_count: int) -> None:
         config, shard, mesh, device = decoder.config, decoder.shard, decoder.mesh, decoder.rope.device
         positions, self._most_rows = len(decoder.rope), settings.max_batch_size
-        self._config, self._shard, self._mesh = config, shard, mesh
+        self._config, self._shard, self._mesh, self._weights = config, shard, mesh, decoder.weights
         self._state = SlotState(self._most_rows, config.vocab_size, device)
-        self._cache = allocate_kv_cache(config, shard, blocks, device, torch.bfloat16)
+        self.cache = allocate_kv_cache(config, shard, blocks, device, _cache_dtype(settings))
+        self._host_tier = HostTier(self.cache, settings.host_cache)
         self._layered = LayeredPath(
-            config, shard, decoder.weights, self._cache, mesh, self._state.last_token, self._most_rows, positions
+            config, shard, decoder.weights, self.cache, mesh, self._state.last_token, self._most_rows, positions
         )
         self._sampler = device_sampler(self._state, token_count, positions)
         self._launches = self._sampler.launches
-        peers = connect_peers(decoder) if mesh.tp > 1 and not settings.nccl_only else None
-        self._megakernel = megakernel(
-            decoder, self._sampler, self._most_rows if peers or mesh.tp == 1 else 0, peers=peers
-        )
-        card = torch.cuda.get_device_properties(device)
-        self._bytes_per_second = card.memory_clock_rate * 1e3 * card.memory_bus_width / 4
-        self._weight_bytes = [step_bytes(config, shard, 2, settings.quantize, n) for n in range(self._most_rows + 1)]
-        self._position_bytes = self._cache[:, 0, :, 0].nbytes
+        self.step_seconds = Pace(config, shard, settings, self.cache).step_seconds
+
+        whole = mesh.pp == 1
+        peers = connect_peers(decoder) if whole and mesh.tp > 1 and not settings.nccl_only else None
+        usable = whole and (mesh.tp == 1 or peers is not None)
+        options = {"int8_cache": self.cache.dtype == torch.int8, "peers": peers}
+        self._megakernel = megakernel(decoder, self._sampler, self._most_rows * usable, **options)
+        drafts = ROW_VARIANTS[-1] * (usable and settings.speculate != "off")
+        self._verifier = megakernel(decoder, self._sampler, drafts, verifies=True, variants=ROW_VARIANTS[1:], **options)
+        self.verified_tokens = self._verifier.most_rows
 
     @property
     def path(self) -> str:
         rows = min(self._megakernel.most_rows, self._most_rows)
         if rows == 0:
-            return "layer-by-layer GPU kernels, without the megakernel" + " and with NCCL's sums" * (self._mesh.tp > 1)
+            return "layer-by-layer GPU kernels, without the megakernel" + " and with NCCL" * (self._mesh.world > 1)
         return f"the megakernel up to {rows} rows" + (", and layer-by-layer kernels above" * (rows < self._most_rows))
 
     def warm_up(self) -> None:
         """Compiles and loads every kernel, so that no request waits for one."""
         began = time.monotonic()
         log.info("Compiling the decode kernels")
-        logits = self._megakernel.logits
         with compile_only():
-            self._sampler.sample(logits, 0, compile_only=True)
-            for geometry in self._megakernel.variants:
-                self._megakernel.run(geometry.rows, self._cache, compile_only=True)
+            self._sampler.sample(self._megakernel.logits, 0, compile_only=True)
+            for kernel in (self._megakernel, self._verifier):
+                for geometry in kernel.variants:
+                    kernel.run(geometry.rows, self.cache, compile_only=True)
         log.info("Compiling the prompt kernels and capturing their graphs (%.1f s so far)", time.monotonic() - began)
         self._layered.warm_up()
         self._mesh.smallest(0)  # the megakernel's waits are too short for a peer that is still compiling
         # PyTorch loads each of its own kernels, and pins each size of buffer, on first use.
-        for rows in {1, self._most_rows, *(min(v.rows, self._most_rows) for v in self._megakernel.variants)}:
-            for decoding, top in itertools.product((False, True), (0, 20)):
-                self.launch(_rehearsal(rows, decoding, top, self._config.vocab_size))()
+        counts = sorted({1, self._most_rows, *(min(each.rows, self._most_rows) for each in self._megakernel.variants)})
+        shapes = [(rows, 1, decoding) for rows in counts for decoding in (False, True)]
+        shapes += [(1, each.rows, True) for each in self._verifier.variants]
+        for (rows, width, decoding), top in itertools.product(shapes, (0, 20)):
+            self.launch(rehearsal(rows, width, decoding, top, self._config.vocab_size))()
 
     def steps_per_launch(self, rows: int, context: int) -> int:
-        read = (self._weight_bytes[rows] + context * self._position_bytes) / self._bytes_per_second
-        steps = round(LAUNCH_SECONDS / (read + LAYER_SECONDS * len(self._shard.layers)))
+        steps = round(LAUNCH_SECONDS / self.step_seconds(rows, context)) if self._mesh.pp == 1 else 1
         return max(1, min(steps, MOST_STEPS, LOGIT_ROWS // rows))
 
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
-        rows, steps = len(batch.slots), max(1, int(batch.budgets.max()))
-        top = int(batch.sampling["top_logprobs"].max())
-        prompt_scores, best = None, []
-        if batch.decoding and rows <= self._megakernel.most_rows:
-            self._describe(batch, steps, batch.block_tables)
-            self._megakernel.run(rows, self._cache)
-            if top:
-                best.append(self._best(self._megakernel.logits[: steps * rows].view(steps, rows, -1), top))
-        else:
-            for step in range(steps):
-                logits = self._layered.logits(batch, step)
-                if step == 0:  # after the pass is queued, which keeps this off the way to a first token
-                    self._describe(batch, steps, None)
-                self._sampler.sample(logits, step)
-                if top:
-                    best.append(self._best(logits[None], top))
-            if batch.decoding:
-                self._launches.expert_reads.copy_(self._layered.expert_reads())
-            prompt_scores = score_prompt(batch, self._layered.hidden, self._layered.logits_of, self._config.vocab_size)
-        results, expert_reads = self._launches.fetch()
-        alternatives = torch.cat(best, 2).to("cpu", non_blocking=True) if top else None
-        finished = torch.cuda.Event()
-        finished.record()
+        self._host_tier.move(batch.transfers)
+        if self._weights.expert_store:
+            self._weights.expert_store.rebalance()
+        if self._mesh.stage < self._mesh.pp - 1:  # the last stage samples
+            self._layered.run(batch)
+            return self._when_done(lambda: blank_outcome(batch))
+        if batch.verifying:
+            return self._verify(batch)
+        steps = max(1, int(batch.budgets.max()))
+        if batch.decoding and len(batch.slots) <= self._megakernel.most_rows:
+            return self._decode(self._megakernel, batch, kernel_rows(batch), steps, batch.block_tables)
+        return self._run_layers(batch, steps)
+
+    def _decode(
+        self, kernel: Megakernel, batch: Batch, rows: NDArray[np.void], steps: int, tables: NDArray[np.int32]
+    ) -> Callable[[], Outcome]:
+        self._describe(batch, rows, steps, tables)
+        kernel.run(len(rows), self.cache)
+        return self._outcome(self._best(batch, kernel.logits, steps, len(rows)))
+
+    def _verify(self, batch: Batch) -> Callable[[], Outcome]:
+        rows, origins = verifying_rows(batch)
+        collect = self._decode(self._verifier, batch, rows, 1, batch.block_tables[origins])
+
+        def by_sequence(values: NDArray, blank: int = 0) -> NDArray:
+            gathered = np.full((*batch.tokens.shape, *values.shape[2:]), blank, values.dtype)
+            gathered[origins, rows["drafts_deep"]] = values[:, 0]
+            return gathered
 
         def outcome() -> Outcome:
-            finished.synchronize()
-            tokens = results["token"].copy()
-            top_tokens, top_logits = np.zeros((2, rows, steps, 0), np.int32) if not top else alternatives.numpy()  # type: ignore[union-attr]
-            top_logprobs = top_logits.view(np.float32) - results["log_total"][..., None]
-            scores = Scores(results["logprob"].copy(), top_tokens, top_logprobs)
-            distinct = int(expert_reads[0]) / len(self._shard.moe_layers) if expert_reads[0] > 0 else None
-            return Outcome(tokens, (tokens != PAD).sum(1, dtype=np.int32), scores, prompt_scores, distinct)
+            flat = collect()
+            tokens, scores = by_sequence(flat.tokens, PAD), Scores(*map(by_sequence, vars(flat.scores).values()))
+            return replace(flat, tokens=tokens, counts=(tokens != PAD).sum(1, dtype=np.int32), scores=scores)
 
         return outcome
 
-    def _describe(self, batch: Batch, steps: int, tables: np.ndarray | None) -> None:
+    def _run_layers(self, batch: Batch, steps: int) -> Callable[[], Outcome]:
+        best = []
+        for step in range(steps):
+            logits = self._layered.logits(batch, step)
+            if step == 0:  # after the pass is queued, which keeps this off the way to a first token
+                self._describe(batch, kernel_rows(batch), steps, None)
+            self._sampler.sample(logits, step)
+            best += self._best(batch, logits, 1, len(logits))
+        if batch.decoding:
+            self._launches.expert_reads.copy_(self._layered.expert_reads())
+        prompt_scores = score_prompt(batch, self._layered.hidden, self._layered.logits_of, self._config.vocab_size)
+        return self._outcome(best, prompt_scores)
+
+    def _describe(self, batch: Batch, rows: NDArray[np.void], steps: int, tables: NDArray[np.int32] | None) -> None:
         for admission in batch.admissions:
             self._state.admit(admission)
         if batch.masks is not None:
             self._sampler.set_masks(batch.masks)
-        self._launches.describe(kernel_rows(batch), steps, tables, masked=batch.masks is not None)
+        self._launches.describe(rows, steps, tables, masked=batch.masks is not None)
 
-    def _best(self, logits: Tensor, top: int) -> Tensor:
-        """From [steps, rows, vocabulary], the ids and the bits of the `top` largest: int32 [2, rows, steps, top]."""
-        values, tokens = logits[..., : self._config.vocab_size].transpose(0, 1).topk(top)
-        return torch.stack((tokens.int(), values.view(torch.int32)))
+    def _best(self, batch: Batch, logits: Tensor, steps: int, rows: int) -> list[Tensor]:
+        """If the batch wants alternatives: the ids and the bits of the largest logits, int32 [2, rows, steps, top]."""
+        if not (top := int(batch.sampling["top_logprobs"].max())):
+            return []
+        values, tokens = logits[: steps * rows, : self._config.vocab_size].topk(top)
+        return [torch.stack((tokens.int(), values.view(torch.int32))).view(2, steps, rows, top).transpose(1, 2)]
+
+    def _outcome(self, best: list[Tensor], prompt_scores: Scores | None = None) -> Callable[[], Outcome]:
+        results, expert_reads = self._launches.fetch()
+        alternatives = torch.cat(best, 2).to("cpu", non_blocking=True) if best else None
+
+        def outcome() -> Outcome:
+            tokens, none = results["token"].copy(), np.zeros((2, *results.shape, 0), np.int32)
+            top_tokens, top_logits = none if alternatives is None else alternatives.numpy()
+            top_logprobs = top_logits.view(np.float32) - results["log_total"][..., None]
+            return Outcome(
+                tokens=tokens,
+                counts=(tokens != PAD).sum(1, dtype=np.int32),
+                scores=Scores(results["logprob"].copy(), top_tokens, top_logprobs),
+                prompt_scores=prompt_scores,
+                distinct_experts=int(expert_reads[0]) / len(self._shard.moe_layers) if expert_reads[0] else None,
+                expert_hits=self._weights.expert_hits,
+            )
+
+        return self._when_done(outcome)
+
+    def _when_done(self, outcome: Callable[[], Outcome]) -> Callable[[], Outcome]:
+        finished = torch.cuda.Event()
+        finished.record()
+
+        def wait() -> Outcome:
+            finished.synchronize()
+            return outcome()
+
+        return wait
 
 
-def _rehearsal(rows: int, decoding: bool, top: int, vocab_size: int) -> Batch:
-    """A batch that uses every feature, and writes only to the null block."""
-    zeros, one = np.zeros((rows, 1), np.int32), np.ones(1, np.int32)
-    sampling = np.zeros(rows, SAMPLING)
-    sampling[["top_p", "repetition_penalty", "top_logprobs"]] = (1, 1, top)
-    return Batch(
-        decoding=decoding,
-        tokens=zeros,
-        lengths=zeros[:, 0] + 1,
-        positions=zeros[:, 0],
-        block_tables=zeros + NULL_BLOCK,
-        slots=np.arange(rows, dtype=np.int32),
-        budgets=zeros[:, 0] + 1,
-        sampling=sampling,
-        admissions=[Admission(slot, one, one, one, one, one.astype(np.float32)) for slot in range(rows)],
-        masks=np.full((rows, (vocab_size + 31) // 32), -1, np.int32) if top else None,
-        scored=zeros if top and not decoding else None,
-    )
+def _cache_dtype(settings: Settings) -> torch.dtype:
+    return torch.int8 if settings.kv_cache == "int8" else torch.bfloat16
 
 
 def load_runner(
     settings: Settings, mesh: Mesh, config: ModelConfig, weights: Weights, token_count: int
 ) -> tuple[GpuRunner, int]:
     """A warm runner, and the blocks of its KV cache."""
-    shard = Shard.of(config, mesh.tp, mesh.ep, mesh.tp_rank, tiled=True)
+    shard = Shard.of(config, mesh.tp, mesh.ep, mesh.tp_rank, pp=mesh.pp, stage=mesh.stage, tiled=True)
     decoder = Decoder(config, shard, weights, mesh, max_positions=settings.max_model_len)
     held = torch.cuda.memory_reserved()
     limit = budget.gpu_limit(settings, torch.cuda.mem_get_info()[0] + held)
-    taken = held + scratch_bytes(config, shard, settings.max_batch_size)
-    block_bytes = kv_block_bytes(config, shard, 2)
+    taken = held + scratch_bytes(config, shard, settings.max_batch_size) + staging_bytes(settings.host_cache)
+    block_bytes = kv_block_bytes(config, shard, _cache_dtype(settings).itemsize)
     blocks = mesh.smallest(budget.cache_blocks(limit, taken, block_bytes))
     runner = GpuRunner(decoder, blocks, settings, token_count)
     runner.warm_up()

@@ -27,6 +27,10 @@ ROW = np.dtype(
         ("position", np.int32),  # of that token
         ("slot", np.int32),
         ("budget", np.int32),
+        (
+            "drafts_deep",
+            np.int32,
+        ),  # when verifying: how many rows before this one are earlier positions of its sequence
         ("temperature", np.float32),
         ("top_p", np.float32),
         ("top_k", np.int32),
@@ -88,6 +92,8 @@ class Model(NamedTuple):
     experts_down: Packed
     final_norm: Pointer
     head: Packed
+    expert_addresses: Pointer  # [MoE layers, own experts, (up, down), (data, scales)]
+    expert_uses: Pointer  # [MoE layers, own experts] steps that read each
 
 
 class Sampler(NamedTuple):

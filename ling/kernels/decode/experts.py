@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ling.kernels.decode import exchange, mailbox, ptx, residual, ring, routing, staging, tiles, warp
-from ling.kernels.decode.arguments import Model
+from ling.kernels.decode.arguments import Model, Packed
 from ling.kernels.decode.geometry import LINE_PITCH, MATH_WARPS
 from ling.kernels.decode.projections import activation
 from ling.kernels.decode.ring import Cursor
@@ -13,8 +13,18 @@ from ling.kernels.decode.thread import Thread, even_share, stamp
 
 
 @gluon.jit
-def _stacked_tile(layer: gl.tensor, expert: gl.tensor, tile: gl.tensor, T: gl.constexpr, G: gl.constexpr) -> gl.tensor:
-    return (layer * G.shape.own_experts + expert) * T.tiles + tile
+def _find(
+    model: Model, layer: gl.tensor, expert: gl.tensor, tile: gl.tensor, DOWN: gl.constexpr, G: gl.constexpr
+) -> gl.tuple:
+    """A stack that holds a tile of an expert's up or DOWN matrix, and the tile's number in it."""
+    index = layer * G.shape.own_experts + expert
+    if G.shape.expert_table:  # the expert may be in a slot on the GPU, or in the host's memory
+        addresses = model.expert_addresses + index * 4 + (2 if DOWN else 0)
+        return Packed(gl.load(addresses), gl.load(addresses + 1)), tile
+    elif DOWN:
+        return model.experts_down, index * G.shape.experts_down.tiles + tile
+    else:
+        return model.experts_up, index * G.shape.experts_up.tiles + tile
 
 
 @gluon.jit
@@ -29,9 +39,19 @@ def load_up(me: Thread, cursor: Cursor, model: Model, layer: gl.tensor, G: gl.co
     T: gl.constexpr = G.shape.experts_up
     first, end = _up_share(me, G)
     for work in range(first, end):
-        tile = _stacked_tile(layer, routing.choice(me, work // T.tiles, G).expert, work % T.tiles, T, G)
-        cursor = tiles.load(me, cursor, model.experts_up, tile, T, G)
+        stack, tile = _find(model, layer, routing.choice(me, work // T.tiles, G).expert, work % T.tiles, False, G)
+        cursor = tiles.load(me, cursor, stack, tile, T, G)
     return cursor
+
+
+@gluon.jit
+def count_uses(me: Thread, model: Model, layer: gl.tensor, G: gl.constexpr) -> None:
+    """Tells the host which experts are worth keeping on the GPU."""
+    if G.shape.expert_table and (me.program == 0) & (me.warp == MATH_WARPS - 1):
+        experts, _ = routing.totals(me, G)
+        for first in range(0, experts, 32):
+            expert = routing.choice(me, gl.minimum(first + me.lane, experts - 1), G).expert
+            ptx.count(model.expert_uses + layer * G.shape.own_experts + expert, first + me.lane < experts)
 
 
 @gluon.jit
@@ -88,15 +108,13 @@ def load_down(me: Thread, cursor: Cursor, model: Model, layer: gl.tensor, G: gl.
         while first < experts:
             choices, count, _pairs_end = _next_group(me, first, experts, G)
             if len(choices) == 1:
-                stacked = _stacked_tile(layer, choices[0].expert, tile, T, G)
-                cursor = tiles.load(me, cursor, model.experts_down, stacked, T, G)
+                stack, stacked = _find(model, layer, choices[0].expert, tile, True, G)
+                cursor = tiles.load(me, cursor, stack, stacked, T, G)
             else:
                 place = gl.minimum(me.lane >> 1, count - 1)
-                stacked = _stacked_tile(layer, routing.choice(me, first + place, G).expert, tile, T, G)
+                stack, stacked = _find(model, layer, routing.choice(me, first + place, G).expert, tile, True, G)
                 blocks = gl.where(me.lane < 2 * count, T.blocks, 0)
-                source, offset, size = tiles.piece(
-                    model.experts_down, stacked, 0, blocks, place * T.blocks, me.lane & 1, T
-                )
+                source, offset, size = tiles.piece(stack, stacked, 0, blocks, place * T.blocks, me.lane & 1, T)
                 cursor = ring.fill(me, cursor, source, offset, size, G)
             first += count
     return cursor
@@ -154,7 +172,7 @@ def _multiply_group(
                         inputs = inputs + (tiles.staged_input(me, line),)
                     # A spare place holds stale bytes, perhaps NaN, so the first place is read instead.
                     block = gl.where(place < count, place * T.blocks, 0) + (j - first) * MATH_WARPS + me.warp
-                    sums = tiles.multiply_block(me, sums, slot, block, inputs, T.bits)
+                    sums = tiles.multiply_block(me, sums, slot, block, inputs, T)
         cursor = ring.release(me, cursor, G)
     return cursor, sums
 

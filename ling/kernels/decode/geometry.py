@@ -37,17 +37,22 @@ class Tiling:
     """One matrix (of one layer and expert) as the kernel walks it."""
 
     bits: int
+    floating: bool  # FP8, not integers
+    scale_bytes: int  # of one block
     tiles: int
     blocks: int  # in one tile
     slot_blocks: int  # that fill one slot
     lines: int  # blocks of a tile that fall to each warp
 
     @staticmethod
-    def of(bits: int, rows: int, columns: int) -> "Tiling":
+    def of(bits: int, rows: int, columns: int, floating: bool = False) -> "Tiling":
         if rows % TILE_ROWS.value or columns % BLOCK_COLUMNS.value:
             raise ValueError(f"The GPU kernels need matrices in multiples of 16 x 64, and one is {rows} x {columns}.")
         blocks = columns // BLOCK_COLUMNS.value
-        return Tiling(bits, rows // TILE_ROWS.value, blocks, 128 // bits, cdiv(blocks, MATH_WARPS.value))
+        scale_bytes = 16 if floating else 256 // bits
+        return Tiling(
+            bits, floating, scale_bytes, rows // TILE_ROWS.value, blocks, 128 // bits, cdiv(blocks, MATH_WARPS.value)
+        )
 
 
 ABSENT = Tiling.of(16, 0, 0)
@@ -89,9 +94,13 @@ class Shape:
     experts_up: Tiling
     experts_down: Tiling
     head: Tiling
+    int8_cache: bool = False
+    expert_table: bool = False  # whether experts are found through a table of addresses
+    entry_bytes: int = field(init=False)  # of one position of one KV head
     region: int = field(init=False)  # cells that one rank writes in another's inbox
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "entry_bytes", 2 * self.head_dim + 16 if self.int8_cache else 4 * self.head_dim)
         object.__setattr__(self, "region", MOST_ROWS.value * (2 * self.hidden + self.head.tiles * TILE_ROWS.value))
         if self.head_dim not in (64, 128) or self.rotary_dim not in (32, 64, 128):
             raise ValueError("The GPU kernels need heads of 64 or 128 values, of which 32, 64 or 128 are rotated.")
@@ -162,6 +171,7 @@ class Geometry:
     rows: int  # most that it serves
     programs: int
     bulk_copy: bool  # whether the card has the copy engine
+    verifies: bool  # whether neighbouring rows may be positions of one sequence
     probe: Probe
     splits: int  # most that one row's context is cut into
     pairs_at_once: int  # (row, expert) activations staged in one go
@@ -207,6 +217,7 @@ def plan_geometry(
     capability: int,
     shared_limit: int,
     probe: Probe = None,
+    verifies: bool = False,
 ) -> Geometry | None:
     """The variant for up to `rows` rows, or None if the card has too little shared memory for so many."""
     programs, warps = vocabulary.programs, MATH_WARPS.value
@@ -225,7 +236,7 @@ def plan_geometry(
         2 * plan_bytes,
         LINE_PITCH.value,
         cdiv(shape.output.tiles, programs) * rows * TILE_ROWS.value * 8,
-        max(2 * warps * rows, 32) * SUMS_PITCH.value,
+        max(2 * warps * rows, 64 if shape.int8_cache else 32) * SUMS_PITCH.value,
         shape.heads // shape.kv_heads * (2 * shape.head_dim + 16),
         warps * warp_lines * LINE_PITCH.value,
     ]
@@ -240,6 +251,7 @@ def plan_geometry(
         rows=rows,
         programs=programs,
         bulk_copy=capability >= 90,
+        verifies=verifies,
         probe=probe,
         splits=max(1, min(MOST_SPLITS.value, programs // shape.kv_heads)),
         pairs_at_once=pairs_at_once,

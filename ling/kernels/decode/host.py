@@ -42,7 +42,7 @@ class Launches:
     """Describes one launch after another to the device, and brings their results back."""
 
     def __init__(self, device: torch.device, most_rows: int, table_width: int) -> None:
-        words = HEADER.itemsize + most_rows * (ROW.itemsize + MOST_STEPS * RESULT.itemsize)
+        words = HEADER.itemsize + max(most_rows, MOST_ROWS.value) * (ROW.itemsize + MOST_STEPS * RESULT.itemsize)
         words = words // 4 + max(ROW_VARIANTS) * table_width
         self.device = device
         self.words = torch.zeros(words, dtype=torch.int32, device=device)
@@ -96,6 +96,7 @@ class DeviceSampler:
         self, launches: Launches, last_token: Tensor, stopped: Tensor, marks: Tensor, bias: Tensor, token_count: int
     ) -> None:
         slots, size = marks.shape
+        rows = max(slots, MOST_ROWS.value)  # drafts are rows that share a slot
         device = launches.device
         self.launches = launches
         self.vocabulary = Vocabulary.of(size, min(size, token_count), card(device).programs)
@@ -107,8 +108,8 @@ class DeviceSampler:
             marks,
             bias,
             masks=torch.zeros(slots, (size + 31) // 32, dtype=torch.int32, device=device),
-            scratch=torch.empty(slots, 2, self.padded, device=device),
-            records=launches.mailbox(slots * 2 * RECORD_CELLS.value * self.vocabulary.programs),
+            scratch=torch.empty(rows, 2, self.padded, device=device),
+            records=launches.mailbox(rows * 2 * RECORD_CELLS.value * self.vocabulary.programs),
         )
 
     def set_masks(self, masks: NDArray[np.int32]) -> None:
@@ -153,18 +154,23 @@ class Megakernel:
         most_rows: int,
         peers: Peers | None = None,
         probe: Probe = None,
+        verifies: bool = False,
         variants: Sequence[int] = ROW_VARIANTS,
     ) -> None:
         self.model, self.sampler, self.launches = model, sampler, sampler.launches
         found = card(self.launches.device)
         self.variants: list[Geometry] = []
         for rows in variants:
-            geometry = plan_geometry(shape, sampler.vocabulary, rows, found.capability, found.shared_bytes, probe)
+            geometry = plan_geometry(
+                shape, sampler.vocabulary, rows, found.capability, found.shared_bytes, probe, verifies
+            )
             if geometry and self.most_rows < most_rows:
                 self.variants.append(geometry)
         self.mail = {geometry.rows: self.launches.mailbox(geometry.mail.end) for geometry in self.variants}
         self._constants = {geometry.rows: Constants(geometry) for geometry in self.variants}
-        self.logits = torch.empty(LOGIT_ROWS, sampler.padded, device=self.launches.device)
+        self.logits = torch.empty(
+            MOST_ROWS.value if verifies else LOGIT_ROWS, sampler.padded, device=self.launches.device
+        )
         self._peers = peers.table() if peers else self.launches.mailbox(1)
         if peers:
             self.launches.on_wrap.append(peers.clear)

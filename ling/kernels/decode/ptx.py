@@ -74,6 +74,11 @@ def count_bits(word: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def round(x: gl.tensor) -> gl.tensor:
+    return _pure("cvt.rni.s32.f32 $0, $1;", "=r,f", (x,))
+
+
+@gluon.jit
 def exp2(x: gl.tensor) -> gl.tensor:
     return _approximate("ex2.approx.ftz.f32 $0, $1;", x)
 
@@ -170,6 +175,11 @@ def prefetch(pointer: gl.tensor, mask: gl.tensor) -> None:
 def store(pointer: gl.tensor, value: gl.tensor, mask: gl.tensor = True) -> None:
     """A word from every lane; `gl.store` would take a scalar from one thread alone."""
     ordered("@$3 st.global.b32 [$1], $2;", "=r,l,r,b", (pointer.to(gl.int64), as_word(value), mask))
+
+
+@gluon.jit
+def count(pointer: gl.tensor, mask: gl.tensor) -> None:
+    ordered("@$2 red.global.add.s32 [$1], 1;", "=r,l,b", (pointer.to(gl.int64), mask))
 
 
 @gluon.jit

@@ -83,4 +83,5 @@ def advance(me: Thread, G: gl.constexpr) -> None:
     """By one warp, between barriers, once every row has been fed."""
     row = at(me, me.lane, G)
     warp.synchronize()
-    _write(me, row.index, row.token, row.position + 1, (me.lane < me.live) & (row.token != FINISHED), G)
+    alive = (me.lane < me.live) & (row.token != FINISHED) & (not G.verifies)  # drafts are verified in a single step
+    _write(me, row.index, row.token, row.position + 1, alive, G)

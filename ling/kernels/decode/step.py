@@ -19,7 +19,7 @@ from ling.kernels.decode import (
     thread,
     warp,
 )
-from ling.kernels.decode.arguments import Model, Sampler, header, header_field
+from ling.kernels.decode.arguments import Model, Sampler, header, header_field, row_int
 from ling.kernels.decode.attention import Pages
 from ling.kernels.decode.geometry import MATH_WARPS, TAGS_PER_STEP, TILE_ROWS
 from ling.kernels.decode.projections import dealt, load_dealt
@@ -120,6 +120,7 @@ def _run_layer(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: gl
         me = thread.afresh(me)
         routing.choose(me, model, layer - S.dense_layers, G)
         stamp(me, 9, G)
+        experts.count_uses(me, model, layer - S.dense_layers, G)
         if S.shared_down.tiles > 0:
             cursor = shared_expert.down(me, cursor, G)
         stamp(me, 10, G)
@@ -131,13 +132,41 @@ def _run_layer(me: Thread, cursor: Cursor, model: Model, pages: Pages, layer: gl
 
 
 @gluon.jit
+def _sample(
+    me: Thread,
+    launch: gl.tensor,
+    sampler: Sampler,
+    logits: gl.tensor,
+    column: gl.tensor,
+    step: gl.tensor,
+    G: gl.constexpr,
+) -> gl.tuple:
+    row = rows.at(me, column, G).index
+    logits += row * (G.vocabulary.tiles * TILE_ROWS)
+    return sampling.sample(me.lane, me.program, launch, sampler, logits, row, step, G.vocabulary)
+
+
+@gluon.jit
+def _verify(
+    me: Thread, launch: gl.tensor, sampler: Sampler, logits: gl.tensor, column: gl.tensor, G: gl.constexpr
+) -> None:
+    """From a sequence's first column, samples one after another while each sample is the next column's draft."""
+    goes_on = row_int(launch, rows.at(me, column, G).index, "drafts_deep") == 0
+    while goes_on:
+        token, goes_on = _sample(me, launch, sampler, logits, column, 0, G)
+        warp.synchronize()  # the next column's penalties count this token
+        column += 1
+        goes_on &= token == rows.at(me, column, G).token
+
+
+@gluon.jit
 def _pages(launch: gl.tensor, cache: gl.tensor) -> Pages:
-    return Pages(cache, launch + header(launch, "tables"), header(launch, "table_width"))
+    return Pages(cache, launch + header(launch, "tables"), header(launch, "table_width"), launch)
 
 
 @gluon.jit
 def _layer_pages(pages: Pages, layer: gl.tensor, layer_stride: gl.tensor) -> Pages:
-    return Pages(pages.cache + layer.to(gl.int64) * layer_stride, pages.tables, pages.table_width)
+    return Pages(pages.cache + layer.to(gl.int64) * layer_stride, pages.tables, pages.table_width, pages.launch)
 
 
 @gluon.jit
@@ -193,11 +222,11 @@ def _run_steps(
         stamp(now, 1, G)
         now = thread.afresh(now)
         for column in range(now.warp, live, MATH_WARPS):
-            row = rows.at(me, column, G).index
-            token, goes_on = sampling.sample(
-                now.lane, me.program, launch, sampler, step_logits + row * PADDED, row, step, G.vocabulary
-            )
-            rows.feed(me, column, gl.where(goes_on, token, rows.FINISHED), G)
+            if G.verifies:
+                _verify(now, launch, sampler, step_logits, column, G)
+            else:
+                token, goes_on = _sample(now, launch, sampler, step_logits, column, step, G)
+                rows.feed(me, column, gl.where(goes_on, token, rows.FINISHED), G)
         math_barrier()
         if me.warp == 0:
             rows.advance(now, G)

@@ -12,7 +12,7 @@ from ling.kernels.decode.arguments import Packed
 from ling.kernels.decode.geometry import LINE_PITCH, MATH_WARPS, PIECE_PITCH, SLOT_SCALES, SUMS_PITCH, TILE_ROWS
 from ling.kernels.decode.ring import Cursor
 from ling.kernels.decode.thread import Thread, math_barrier
-from ling.kernels.dequantize import INT4_SUM_FACTOR, int4_fragment, int8_pair
+from ling.kernels.dequantize import INT4_SUM_FACTOR, fp8_pair, int4_fragment, int8_pair
 
 
 @gluon.jit
@@ -33,7 +33,7 @@ def piece(
         source = matrix.data.to(gl.int64) + ((tile.to(gl.int64) * TILE_ROWS + part) * T.blocks + first) * 128
         return source, part * PIECE_PITCH + place * 128, gl.where(part < TILE_ROWS, count * 128, 0)
     else:
-        block_bytes = gl.where(part == 0, 128 * T.bits, 256 // T.bits)
+        block_bytes = gl.where(part == 0, 128 * T.bits, T.scale_bytes)
         base = gl.where(part == 0, matrix.data.to(gl.int64), matrix.scales.to(gl.int64))
         source = base + (tile.to(gl.int64) * T.blocks + first) * block_bytes
         return source, part * SLOT_SCALES + place * block_bytes, gl.where(part < 2, count * block_bytes, 0)
@@ -48,14 +48,20 @@ def load(me: Thread, cursor: Cursor, matrix: Packed, tile: gl.tensor, T: gl.cons
 
 
 @gluon.jit
-def _fragments(me: Thread, slot: gl.tensor, block: gl.tensor, BITS: gl.constexpr) -> gl.tuple:
-    """The four 16 x 16 A operands of a block in a slot."""
+def _fragments(me: Thread, slot: gl.tensor, block: gl.tensor, T: gl.constexpr) -> gl.tuple:
+    """The four 16 x 16 A operands of a block in a slot. FP8's are not scaled yet."""
     fragments = ()
-    if BITS == 16:
+    if T.bits == 16:
         row = slot + (me.lane & 15) * PIECE_PITCH + (me.lane >> 4) * 16 + block * 128
         for step in gl.static_range(4):
             fragments = fragments + (ptx.load_matrices(row + step * 32),)
-    elif BITS == 8:
+    elif T.floating:
+        codes = slot + block * 1024 + me.lane * 16
+        words = ptx.load_shared4(codes) + ptx.load_shared4(codes + 512)
+        for step in gl.static_range(4):
+            left, right = words[2 * step], words[2 * step + 1]
+            fragments = fragments + ((fp8_pair(left), fp8_pair(left >> 8), fp8_pair(right), fp8_pair(right >> 8)),)
+    elif T.bits == 8:
         scales = ptx.load_shared(slot + SLOT_SCALES + block * 32 + (me.lane >> 2) * 4)
         upper, lower = ptx.both_halves(scales, 0), ptx.both_halves(scales, 1)
         codes = slot + block * 1024 + me.lane * 16
@@ -96,15 +102,24 @@ def staged_input(me: Thread, line: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def multiply_block(
-    me: Thread, sums: gl.tuple, slot: gl.tensor, block: gl.tensor, inputs: gl.tuple, BITS: gl.constexpr
+    me: Thread, sums: gl.tuple, slot: gl.tensor, block: gl.tensor, inputs: gl.tuple, T: gl.constexpr
 ) -> gl.tuple:
     """`inputs` has eight words for each group of rows: lane 4g + t holds pairs t, t + 4, ... of row g."""
-    weights = _fragments(me, slot, block, BITS)
+    weights = _fragments(me, slot, block, T)
     result = ()
     for group in gl.static_range(len(sums)):
         even, odd, x = sums[group][0], sums[group][1], inputs[group]
-        even, odd = ptx.mma(even, weights[0], x[0], x[1]), ptx.mma(odd, weights[1], x[2], x[3])
-        result = result + ((ptx.mma(even, weights[2], x[4], x[5]), ptx.mma(odd, weights[3], x[6], x[7])),)
+        if T.floating:  # its float32 scales would lose bits in the weights, so they go on the block's sums
+            scales, unscaled = ptx.load_shared2(slot + SLOT_SCALES + block * T.scale_bytes), ptx.zero_sums()
+            for step in gl.static_range(4):
+                unscaled = ptx.mma(unscaled, weights[step], x[2 * step], x[2 * step + 1])
+            scaled = ()
+            for i in gl.static_range(4):
+                scaled = scaled + (gl.fma(unscaled[i], ptx.as_float(scales[i // 2]), even[i]),)
+            result = result + ((scaled, odd),)
+        else:
+            even, odd = ptx.mma(even, weights[0], x[0], x[1]), ptx.mma(odd, weights[1], x[2], x[3])
+            result = result + ((ptx.mma(even, weights[2], x[4], x[5]), ptx.mma(odd, weights[3], x[6], x[7])),)
     return result
 
 
@@ -123,7 +138,7 @@ def multiply(
                     line = staging.line(me, input_column(me, group, G), G)
                     line += (first + j * MATH_WARPS) * (G.rows * LINE_PITCH // MATH_WARPS)
                     inputs = inputs + (staged_input(me, line),)
-                sums = multiply_block(me, sums, slot, block, inputs, T.bits)
+                sums = multiply_block(me, sums, slot, block, inputs, T)
         cursor = ring.release(me, cursor, G)
     return cursor, sums
 

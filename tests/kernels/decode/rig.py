@@ -12,7 +12,7 @@ from ling.engine.gpu.binding import device_sampler, megakernel
 from ling.kernels.decode.arguments import ROW
 from ling.model.config import ModelConfig, Shard
 from ling.model.decoder import Decoder
-from ling.model.kv_cache import allocate_kv_cache
+from ling.model.kv_cache import allocate_kv_cache, encode_kv
 from ling.model.loader import load_weights
 from ling.model.sampler import SlotState
 from ling.model.tokens import Tokens
@@ -61,7 +61,7 @@ def error(got, want):
 
 
 class Rig:
-    def __init__(self, decoder, contexts, room=1, **options):
+    def __init__(self, decoder, contexts, room=1, int8_cache=False, **options):
         """Row r holds contexts[r] random positions in scattered blocks, and NaN in the room after them."""
         self.decoder, self.config, self.device = decoder, decoder.config, decoder.rope.device
         self.contexts = np.array(contexts)
@@ -73,13 +73,17 @@ class Rig:
         self.cache.normal_()[:, 0] = torch.nan
         for row, context in zip(blocks, contexts, strict=True):
             self.cache[:, row[context // BLOCK_TOKENS], :, context % BLOCK_TOKENS :] = torch.nan
+        if int8_cache:
+            beyond, self.cache = self.cache.isnan().flatten(4).any(-1), encode_kv(self.cache.nan_to_num())
+            self.cache[beyond] = -1  # whose scales are NaN
         self.tokens = random.integers(0, self.config.vocab_size, len(contexts))
         self.state = SlotState(SLOTS, self.config.vocab_size, self.device)
         sampler = device_sampler(self.state, self.config.vocab_size, POSITIONS)
-        self.kernel = megakernel(decoder, sampler, 16, **options)
+        self.kernel = megakernel(decoder, sampler, 16, int8_cache, **options)
 
     def describe(self, rows, tables=None):
-        self.kernel.launches.describe(rows, int(rows["budget"].max()), self.tables if tables is None else tables)
+        steps = 1 if self.kernel.variants[0].verifies else int(rows["budget"].max())
+        self.kernel.launches.describe(rows, steps, self.tables if tables is None else tables)
 
     def collect(self):
         """Results [rows, steps] and logits [steps, rows, vocabulary]."""

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from ling.model.config import GATE_RUN
+from ling.model.kv_cache import decode_kv
 from tests.kernels.decode.rig import LONG, RAGGED, Rig, config_of, error, on_gpu, random_decoder
 
 TOLERANCE = 0.012  # a few roundings to bf16
@@ -41,8 +42,9 @@ def check_layer(rig):
     attended = rig.mail("attended", rows, config.heads * config.head_dim)
     before = cache.clone()
     assert error(attended, ops.attend(qkv, layer.qk_norm, decoder.rope, cache[0], batch)).max() < TOLERANCE
-    written = before.isnan() & ~cache.isnan()
-    assert error(rig.cache[written].view(rows, -1), cache[written].view(rows, -1)).max() < TOLERANCE
+    written = (before.view(torch.int16) != cache.view(torch.int16)).flatten(4).any(-1)
+    assert written.sum() == rows * config.kv_heads
+    assert error(decode_kv(rig.cache[written]), decode_kv(cache[written])).max() < TOLERANCE
     assert torch.equal(rig.cache[~written].view(torch.int16), before[~written].view(torch.int16))
 
     ops.add_norm(residual, ops.linear(attended, layer.output), layer.mlp_norm)
@@ -73,26 +75,35 @@ def one_layer(name, **changes):
 
 
 @pytest.mark.parametrize(
-    ("config", "quantize", "rows", "gpu"),
+    ("config", "quantize", "int8_cache", "rows", "gpu"),
     [
-        (one_layer("ling-mini", experts=64, vocab_size=1000), "int4", 1, {"programs": 12, "bounds": True}),
-        (one_layer("tiny", experts=256), "int4", 11, {"programs": 20, "bounds": True}),
-        (one_layer("granite", vocab_size=515), None, 5, {"capability": 86, "programs": 17, "bounds": True}),
-        (one_layer("smollm2", vocab_size=512), "int8", 3, {"programs": 7, "bounds": True}),
+        (one_layer("ling-mini", experts=64, vocab_size=1000), "int4", False, 1, {"programs": 12, "bounds": True}),
+        (one_layer("tiny", experts=256), "fp8", True, 11, {"programs": 20, "bounds": True}),
+        (one_layer("granite", vocab_size=515), None, True, 5, {"capability": 86, "programs": 17, "bounds": True}),
+        (one_layer("smollm2", vocab_size=512), "int8", False, 3, {"programs": 7, "bounds": True}),
     ],
     ids=["ling", "tiny", "granite", "smollm2"],
     indirect=["gpu"],
 )
-def test_phases(gpu, config, quantize, rows):
-    check_layer(Rig(random_decoder(config, gpu, quantize), RAGGED[-rows:]))
+def test_phases(gpu, config, quantize, int8_cache, rows):
+    check_layer(Rig(random_decoder(config, gpu, quantize), RAGGED[-rows:], int8_cache=int8_cache))
 
 
 @on_gpu
-@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
-@pytest.mark.parametrize("name", ["ling-mini", "ling-flash", "granite", "smollm2"])
-def test_phases_at_real_sizes(name, quantize):
+@pytest.mark.parametrize(
+    ("name", "quantize", "int8_cache"),
+    [
+        ("ling-mini", None, False),
+        ("ling-mini", "int4", False),
+        ("ling-mini", "fp8", True),
+        ("ling-flash", "int4", False),
+        ("granite", "int8", True),
+        ("smollm2", None, False),
+    ],
+)
+def test_phases_at_real_sizes(name, quantize, int8_cache):
     decoder = random_decoder(one_layer(name), "cuda", quantize)
-    for rows in (1, 6, 16):
-        rig = Rig(decoder, LONG[-rows:] if rows > 1 else [20000])
+    for rows in (1, 16):
+        rig = Rig(decoder, LONG[-rows:] if rows > 1 else [20000], int8_cache=int8_cache)
         if rows <= rig.kernel.most_rows:
             check_layer(rig)

@@ -20,24 +20,19 @@ WIDE_TINY = config_of("tiny", layers=2, dense_width=1024, shared_width=512, expe
 
 
 @gluon.jit
-def moved(pointer, table):
-    return gl.load(table).to(pointer.dtype)
-
-
-@gluon.jit
 def decode_slices(tables, width, templates, layer_stride, G: gl.constexpr):
     """Row r of `tables` has rank r's address for each of `templates`, in the order of `leaves`."""
     table = tables + gl.program_id(0) // G.programs * width
     p = ()
     for i in gl.static_range(len(templates)):
-        p = p + (moved(templates[i], table + i),)
+        p = p + (gl.load(table + i).to(templates[i].dtype),)
     model = Model(
         p[1], p[2], Packed(p[3], p[4]), p[5], p[6], Packed(p[7], p[8]), p[9], Packed(p[10], p[11]),
         Packed(p[12], p[13]), Packed(p[14], p[15]), p[16], Packed(p[17], p[18]), Packed(p[19], p[20]),
-        Packed(p[21], p[22]), Packed(p[23], p[24]), p[25], Packed(p[26], p[27]),
+        Packed(p[21], p[22]), Packed(p[23], p[24]), p[25], Packed(p[26], p[27]), p[28], p[29],
     )  # fmt: skip
-    sampler = Sampler(p[29], p[30], p[31], p[32], p[33], p[34], p[35])
-    run_program(gl.program_id(0) % G.programs, p[0], model, p[28], layer_stride, sampler, p[36], p[37], p[38], G)
+    sampler = Sampler(p[31], p[32], p[33], p[34], p[35], p[36], p[37])
+    run_program(gl.program_id(0) % G.programs, p[0], model, p[30], layer_stride, sampler, p[38], p[39], p[40], G)
 
 
 def leaves(value):
