@@ -35,20 +35,24 @@ class GpuTokens:
 
 def _packed(matrix: Matrix) -> gemm.Packed:
     outputs, inputs = matrix.shape[-2:]
-    return gemm.Packed(matrix.data, matrix.scales, matrix.bits, outputs, inputs)
+    return gemm.Packed(matrix.data, matrix.scales, matrix.bits, outputs, inputs, matrix.floating)
+
+
+def _form(mlp: Mlp) -> list[tuple]:
+    return [(matrix.shape[-2:], matrix.bits, matrix.floating) for matrix in (mlp.gate_up, mlp.down)]
 
 
 class GpuOps:
-    """Call `begin` before each pass."""
+    """Call `begin` before each pass. `addresses` is an `ExpertStore`'s table, if the experts are in one."""
 
-    def __init__(self, config: ModelConfig, shard: Shard, last_token: Tensor) -> None:
+    def __init__(self, config: ModelConfig, shard: Shard, last_token: Tensor, addresses: Tensor | None = None) -> None:
         if config.head_dim not in _HEAD_DIMS or len(shard.heads) > _MOST_GROUP_HEADS * len(shard.kv_heads):
             raise ModelError(
                 f"On a GPU, heads must be 64 or 128 wide, with at most {_MOST_GROUP_HEADS} to a KV head. This model "
                 f"has {config.heads} heads of {config.head_dim} and {config.kv_heads} KV heads. Use --device cpu."
             )
         self.config, self.shard, self.last_token = config, shard, last_token
-        self.card = card(last_token.device)
+        self.card, self._addresses = card(last_token.device), addresses
         # Tokens that each MoE layer sent to each of this rank's experts, and last to the shared one.
         self.counts = last_token.new_zeros(len(shard.moe_layers), len(shard.experts) + 1)
         self._arrivals = {
@@ -96,8 +100,8 @@ class GpuOps:
         return self.linear(inner, mlp.down)
 
     def moe(self, x: Tensor, router: Tensor, bias: Tensor | None, experts: Mlp, shared: Mlp | None) -> Parts:
-        # A shared expert of the routed ones' shape rides in their launches.
-        riding = shared if shared and shared.down.shape == experts.down.shape[1:] else None
+        # A shared expert of the routed ones' shape and format rides in their launches.
+        riding = shared if shared and _form(shared) == _form(experts) else None
         routes = self.route(x, router, bias, riding is not None)
         inner = self._grouped(x, experts.gate_up, riding.gate_up if riding else None, routes, first=True)
         outer = self._grouped(inner, experts.down, riding.down if riding else None, routes, first=False)
@@ -133,5 +137,8 @@ class GpuOps:
     def _grouped(self, x: Tensor, routed: Matrix, shared: Matrix | None, routes: routing.Routes, first: bool) -> Tensor:
         packed = _packed(routed)
         tokens_each = len(x) * self.config.experts_per_token / self.config.experts
-        tile = tiles.expert_tile(self.card, tokens_each, packed.outputs, packed.inputs, packed.bits, first)
-        return gemm.grouped(self.card, tile, x, packed, _packed(shared) if shared else None, routes, first)
+        choose, addresses = tiles.expert_tile, None
+        if self._addresses is not None:
+            choose, addresses = tiles.distant_expert_tile, self._addresses[self._moe_layers_done - 1]
+        tile = choose(self.card, tokens_each, packed.outputs, packed.inputs, packed.bits, first)
+        return gemm.grouped(self.card, tile, x, packed, _packed(shared) if shared else None, routes, first, addresses)

@@ -2,14 +2,19 @@
 
 A batch is padded to the next of a fixed set of sizes, and each size is one CUDA graph. Its inputs reach the device in
 one copy, and nothing here waits for the device, so the host can queue several passes ahead.
+
+A pipeline stage receives and sends the residual stream around its graph, in stream order.
 """
 
 import bisect
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -33,7 +38,8 @@ def scratch_bytes(config: ModelConfig, shard: Shard, max_rows: int, prompt_token
     # A layer's expert outputs are still held while the next layer's are made.
     experts = (config.experts_per_token + 1) * (2 * config.hidden + len(shard.expert_width)) + 4 * config.experts
     sums = 8 * config.hidden if shard.tp > 1 else 0
-    halves = 6 * config.hidden + attention + len(shard.dense_width) + experts + sums
+    passed = 2 * config.hidden if len(shard.layers) < config.layers else 0
+    halves = 6 * config.hidden + attention + len(shard.dense_width) + experts + sums + passed
     logits = max_rows * shard.head_rows * 4 * (2 if shard.tp == 1 else 3 * shard.tp + 1)
     return _FIXED_SCRATCH + 2 * halves * max(prompt_tokens, max_rows) + logits
 
@@ -68,7 +74,11 @@ class _Bucket:
 
 
 class LayeredPath:
-    """Call `warm_up` once, then `logits` for each pass. With several ranks, all must make the same calls."""
+    """Call `warm_up` once, then `logits` for each pass, or `run` on a pipeline stage that is not the last.
+
+    With several ranks, all must be given the same batches. Only the last stage knows what was sampled, so with stages
+    a batch has one step and no CARRY.
+    """
 
     def __init__(
         self,
@@ -83,7 +93,7 @@ class LayeredPath:
         prompt_tokens: int = PROMPT_TOKENS,
         graphs: bool = True,
     ) -> None:
-        self._ops = GpuOps(config, shard, last_token)
+        self._ops = GpuOps(config, shard, last_token, weights.expert_store.addresses if weights.expert_store else None)
         self._decoder = Decoder(config, shard, weights, mesh, self._ops, max_model_len)
         self._cache, self._max_rows, self._graphs = cache, max_rows, graphs and cache.is_cuda
         self._table_blocks = -(-max_model_len // BLOCK_TOKENS)
@@ -94,7 +104,9 @@ class LayeredPath:
         self._buckets = {key: self._bucket(key[0], fields) for key, fields in layouts.items()}
         staging = torch.zeros(_STAGING_BUFFERS, words, dtype=torch.int32, pin_memory=cache.is_cuda)
         self._staging = itertools.cycle([(row, torch.cuda.Event() if cache.is_cuda else None) for row in staging])
-        self._hidden = cache.new_zeros(max(prompt_tokens, max_rows), config.hidden)
+        self._hidden = weights.final_norm.new_zeros(max(prompt_tokens, max_rows), config.hidden)
+        self._mesh, self._first_stage, self._last_stage = mesh, mesh.stage == 0, mesh.stage == mesh.pp - 1
+        self._passed = torch.zeros_like(self._hidden[: None if mesh.pp > 1 else 0], dtype=torch.float32)
         self._live = 0
 
     @torch.no_grad()
@@ -111,7 +123,7 @@ class LayeredPath:
             for bucket in buckets:
                 _pad(self._inputs, bucket.fields)
                 self._forward(bucket, sample)
-            for hidden in head_inputs:
+            for hidden in head_inputs if self._last_stage else ():
                 self.logits_of(hidden)
 
         with compile_only():
@@ -119,7 +131,10 @@ class LayeredPath:
         rehearse()
         if self._graphs:
             self._capture(buckets)
-        self.logits_of(self._hidden[self._inputs.new_zeros(self._max_rows)])  # reserves the largest logits
+        if self._last_stage:
+            self.logits_of(self._hidden[self._inputs.new_zeros(self._max_rows)])  # reserves the largest logits
+        with self._between_stages(1):  # NCCL connects two ranks at their first message
+            pass
 
     @torch.no_grad()
     def logits(self, batch: Batch, step: int = 0) -> Tensor:
@@ -128,6 +143,12 @@ class LayeredPath:
         `step` counts the passes of a decoding batch. From 1 on, each row's token is its slot's `last_token`, and a row
         whose budget is spent writes nothing to the cache and has meaningless logits.
         """
+        last = self.run(batch, step)
+        return self.logits_of(self.hidden if batch.decoding else self._hidden[last])
+
+    @torch.no_grad()
+    def run(self, batch: Batch, step: int = 0) -> Tensor:
+        """Queue this stage's layers. Returns where each row's last token is in `hidden`."""
         self._live = int(batch.lengths.sum())
         sizes = self._sizes[batch.decoding]
         if self._live > sizes[-1] or len(batch.lengths) > self._max_rows:
@@ -140,13 +161,12 @@ class LayeredPath:
         self._inputs[:words].copy_(staging[:words], non_blocking=True)
         if copied:
             copied.record()
-        if bucket.graph:
-            bucket.graph.replay()
-        else:
-            self._forward(bucket)
-        if batch.decoding:
-            return self.logits_of(self.hidden)
-        return self.logits_of(self._hidden[self._inputs[bucket.fields["last"]][: len(batch.lengths)]])
+        with self._between_stages(self._live):
+            if bucket.graph:
+                bucket.graph.replay()
+            else:
+                self._forward(bucket)
+        return self._inputs[bucket.fields["last"]][: len(batch.lengths)]
 
     @property
     def hidden(self) -> Tensor:
@@ -163,6 +183,16 @@ class LayeredPath:
     def expert_reads(self) -> Tensor:
         """How many of this rank's experts the latest pass read, summed over the layers."""
         return self._ops.counts[:, :-1].count_nonzero()
+
+    @contextmanager
+    def _between_stages(self, tokens: int) -> Iterator[None]:
+        """A rank's counterparts are those with the same share of the stages before and after."""
+        mesh = self._mesh
+        if not self._first_stage:
+            dist.recv(self._passed[:tokens], mesh.rank - mesh.tp, mesh.pipeline)
+        yield
+        if not self._last_stage:
+            dist.send(self._passed[:tokens], mesh.rank + mesh.tp, mesh.pipeline)
 
     def _layout(self, decoding: bool, size: int) -> dict[str, slice]:
         """The tables come last, so that only their used part is copied."""
@@ -220,9 +250,14 @@ class LayeredPath:
     def _forward(self, bucket: _Bucket, layers: range | None = None) -> None:
         ops, weights, tokens = self._ops, self._decoder.weights, bucket.tokens
         ops.begin(tokens)
-        stream = ops.embed(tokens.ids, weights.embedding)
+        passed = self._passed[: len(tokens.ids)]
+        stream = ops.embed(tokens.ids, weights.embedding) if self._first_stage else passed
         branch = self._decoder.run_layers(stream, tokens, self._cache, layers)  # type: ignore[arg-type]
-        ops.add_norm(stream, branch, weights.final_norm, self._hidden[: len(stream)])
+        ops.add_norm(stream, branch, weights.final_norm, self._hidden[: len(stream)])  # also completes `stream`
+        if self._first_stage and not self._last_stage:
+            passed.copy_(stream)
+        if weights.expert_store and tokens.tile.decoding:
+            weights.expert_store.uses.add_(ops.counts[:, :-1].clamp(max=1))
 
     def _capture(self, buckets: list[_Bucket]) -> None:
         """Largest first, so that the others fit in the memory that it took."""

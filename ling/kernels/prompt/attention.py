@@ -18,12 +18,14 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from ling.kernels.card import Card
 from ling.kernels.prompt.attention_work import FIELDS, AttentionTile
 from ling.kernels.prompt.launch import await_inputs, launch
+from ling.kernels.prompt.rope import SCALE_BYTES
 from ling.kernels.prompt.tensor_cores import (
     accumulator_layout,
     copy_async,
     finished,
     multiply,
     operand_layout,
+    publish_stores,
     row_layout,
 )
 
@@ -56,9 +58,10 @@ def _page_layout(positions, dim, warps):
 
 
 @gluon.constexpr_function
-def _flat_page_layout(positions, dim, warps):
+def _flat_page_layout(positions, dim, warps, vector=8):
     lanes = 32 // (dim // 8)
-    return gl.BlockedLayout([min(16, max(1, positions // (lanes * warps))), 8], [lanes, dim // 8], [warps, 1], [1, 0])
+    run = min(16, max(1, positions // (lanes * warps)))
+    return gl.BlockedLayout([run, vector], [lanes, dim // 8], [warps, 1], [1, 0])
 
 
 @gluon.jit
@@ -70,12 +73,18 @@ def _look_up(table, start, end, DIM: gl.constexpr, tile: gl.constexpr):
 
 
 @gluon.jit
+def _each_position(blocks, layout: gl.constexpr):
+    """From `_look_up`'s blocks, each position's, as a column."""
+    within = gl.arange(0, BLOCK, gl.SliceLayout(0, blocks.type.layout.parent))
+    blocks = gl.broadcast(blocks[:, None], within[None, :])[0].reshape(blocks.shape[0] * BLOCK)
+    return gl.convert_layout(blocks, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
 def _fetch(buffer, cache, blocks, start, end, heads: gl.constexpr, tile: gl.constexpr):
     """Start to copy a step's keys or values. Past `end` the cache may hold anything, so those become zeros."""
     layout: gl.constexpr = _flat_page_layout(tile.positions, heads.dim, tile.warps)
-    within = gl.arange(0, BLOCK, gl.SliceLayout(0, blocks.type.layout.parent))
-    blocks = gl.broadcast(blocks[:, None], within[None, :])[0].reshape(tile.positions)
-    blocks = gl.convert_layout(blocks, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
+    blocks = _each_position(blocks, layout)
     index = gl.arange(0, tile.positions, gl.SliceLayout(1, layout))[:, None]
     dims = gl.arange(0, heads.dim, gl.SliceLayout(0, layout))[None, :]
     pointers = cache + blocks.to(gl.int64) * (heads.kv * BLOCK * 2 * heads.dim) + ((index & 15) * 2 * heads.dim + dims)
@@ -188,6 +197,105 @@ def _attend(queries, cache, table, piece, heads: gl.constexpr, tile: gl.constexp
 
 
 @gluon.jit
+def _look_up_codes(table, start, end, DIM: gl.constexpr, tile: gl.constexpr):
+    """A step's blocks twice: as the threads share out its codes, and as they share out its scales."""
+    position = start + gl.arange(0, tile.positions, gl.BlockedLayout([1], [32], [tile.warps], [0]))
+    return _look_up(table, start, end, DIM, tile), gl.load(table + (position >> 4), position < end, 0)
+
+
+@gluon.jit
+def _load_codes(words, blocks, count, HALF: gl.constexpr, heads: gl.constexpr, tile: gl.constexpr):
+    """A step's keys (`HALF` 0) or values (1), four codes to a word, and their scales. Zeros after the first `count`."""
+    ENTRY: gl.constexpr = (2 * heads.dim + SCALE_BYTES) // 4
+    layout: gl.constexpr = _flat_page_layout(tile.positions, heads.dim, tile.warps, 2)
+    index = gl.arange(0, tile.positions, gl.SliceLayout(1, layout))[:, None]
+    columns = HALF * (heads.dim // 4) + gl.arange(0, heads.dim // 4, gl.SliceLayout(0, layout))[None, :]
+    pages = words + _each_position(blocks[0], layout).to(gl.int64) * (heads.kv * BLOCK * ENTRY)
+    codes = gl.load(pages + ((index & 15) * ENTRY + columns), index < count, 0)
+    place = gl.arange(0, tile.positions, blocks[1].type.layout)
+    entries = words + blocks[1].to(gl.int64) * (heads.kv * BLOCK * ENTRY) + (place & 15) * ENTRY
+    return codes, gl.load(entries + (heads.dim // 2 + HALF), place < count, 0).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def _widen(buffer, scale_buffer, loaded):
+    """Store codes as bfloat16, which holds them exactly: 128 + the low seven bits, less 128 or 256 by the sign."""
+    first, second, third, fourth = gl.inline_asm_elementwise(
+        """{
+        .reg .b32 one, low, high, bias;
+        mov.b32 one, 0x3F803F80;
+        prmt.b32 low, $4, $4, 0x1100;
+        prmt.b32 high, $4, $4, 0x3322;
+        lop3.b32 bias, low, 0x00800080, 0xC300C300, 0xEA;
+        lop3.b32 low, low, 0x007F007F, 0x43004300, 0xEA;
+        fma.rn.bf16x2 low, low, one, bias;
+        lop3.b32 bias, high, 0x00800080, 0xC300C300, 0xEA;
+        lop3.b32 high, high, 0x007F007F, 0x43004300, 0xEA;
+        fma.rn.bf16x2 high, high, one, bias;
+        mov.b32 {$0, $1}, low;
+        mov.b32 {$2, $3}, high;
+        }""",
+        "=h,=h,=h,=h,r",
+        [loaded[0]],
+        (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16),
+        is_pure=True,
+        pack=1,
+    )
+    buffer.store(gl.join(gl.join(first, third), gl.join(second, fourth)).reshape(buffer.shape))
+    scale_buffer.store(loaded[1])
+
+
+@gluon.jit
+def _attend_codes(queries, cache, table, piece, heads: gl.constexpr, tile: gl.constexpr, CHAINED: gl.constexpr):
+    """`_attend` for an 8-bit cache. The tensor cores multiply codes, and the scales go on the scores and the weights.
+
+    Codes wait a step in registers. Values are widened during the keys' product, and the next keys during theirs.
+    """
+    first_token, tokens, position, begin, end = piece
+    STEP: gl.constexpr = tile.positions
+    by_position: gl.constexpr = accumulator_layout(tile.rows, STEP, tile.warps, tile.wgmma)
+    by_dim: gl.constexpr = accumulator_layout(tile.rows, heads.dim, tile.warps, tile.wgmma)
+    keys = gl.allocate_shared_memory(gl.bfloat16, [STEP, heads.dim], operand_layout())
+    values = gl.allocate_shared_memory(gl.bfloat16, [STEP, heads.dim], operand_layout())
+    key_scales = gl.allocate_shared_memory(gl.float32, [STEP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    value_scales = gl.allocate_shared_memory(gl.float32, [STEP], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    words = cache.to(gl.pointer_type(gl.int32)) + gl.program_id(0) * (BLOCK * (2 * heads.dim + SCALE_BYTES) // 4)
+    first_blocks = _look_up_codes(table, begin, end, heads.dim, tile)
+    blocks = _look_up_codes(table, begin + STEP, end, heads.dim, tile)
+    await_inputs(CHAINED)
+    next_keys = _load_codes(words, first_blocks, end - begin, 0, heads, tile)
+    next_values = _load_codes(words, first_blocks, end - begin, 1, heads, tile)
+    offsets, live = _query_rows(first_token, tokens, row_layout(heads.dim, tile.warps), heads, tile)
+    queries = gl.convert_layout(gl.load(queries + offsets, live, 0.0), gl.DotOperandLayout(0, by_position, 2))
+    _widen(keys, key_scales, next_keys)
+    next_keys = _load_codes(words, blocks, end - begin - STEP, 0, heads, tile)
+
+    zeros = gl.full([tile.rows, STEP], 0.0, gl.float32, by_position)
+    total = gl.full([tile.rows, heads.dim], 0.0, gl.float32, by_dim)
+    peak = gl.full([tile.rows], LOWEST, gl.float32, gl.SliceLayout(1, by_position))
+    mass = gl.zeros_like(peak)
+    for start in range(begin, end, STEP):
+        publish_stores(tile.wgmma)
+        pending_scores = multiply(queries, keys.permute((1, 0)), zeros, by_position, tile.wgmma, False)
+        _widen(values, value_scales, next_values)
+        next_values = _load_codes(words, blocks, end - start - STEP, 1, heads, tile)
+        blocks = _look_up_codes(table, start + 2 * STEP, end, heads.dim, tile)
+        scores = finished(pending_scores, tile.wgmma) * key_scales.load(gl.SliceLayout(0, by_position))[None, :]
+        weights, peak, mass, decay = _softmax_step(scores, peak, mass, start, position, heads, tile)
+        total *= gl.convert_layout(decay, gl.SliceLayout(1, by_dim))[:, None]
+        publish_stores(tile.wgmma)
+        weights *= value_scales.load(gl.SliceLayout(0, by_position))[None, :]
+        left = gl.convert_layout(weights.to(gl.bfloat16), gl.DotOperandLayout(0, by_dim, 2))
+        pending_total = multiply(left, values, total, by_dim, tile.wgmma)
+        _widen(keys, key_scales, next_keys)
+        next_keys = _load_codes(words, blocks, end - start - 2 * STEP, 0, heads, tile)
+        total = finished(pending_total, tile.wgmma)
+    tl.debug_barrier()  # what follows may reuse the buffers' memory
+    by_row: gl.constexpr = gl.SliceLayout(1, by_dim)
+    return total, gl.convert_layout(peak, by_row), gl.convert_layout(mass, by_row)
+
+
+@gluon.jit
 def _partial(partials, piece, layout: gl.constexpr, heads: gl.constexpr, tile: gl.constexpr):
     """Pointers to a piece's result for this KV head, and to the log of each row's mass."""
     base = partials + (piece * heads.kv + gl.program_id(0)) * (tile.rows * (heads.dim + 1))
@@ -224,10 +332,12 @@ def paged_attention(
     first_piece, pieces = gl.load(work + 6), gl.load(work + 7)
     if tokens > 0:
         layout: gl.constexpr = row_layout(heads.dim, tile.warps)
-        cache += gl.program_id(0) * (BLOCK * 2 * heads.dim)
-        total, peak, mass = _attend(
-            queries, cache, table, (first_token, tokens, position, begin, end), heads, tile, CHAINED
-        )
+        extent = (first_token, tokens, position, begin, end)
+        if cache.dtype.element_ty == gl.int8:
+            total, peak, mass = _attend_codes(queries, cache, table, extent, heads, tile, CHAINED)
+        else:
+            cache += gl.program_id(0) * (BLOCK * 2 * heads.dim)
+            total, peak, mass = _attend(queries, cache, table, extent, heads, tile, CHAINED)
         mass = gl.maximum(mass, 1e-30)
         total *= (1.0 / mass)[:, None]
         if pieces == 1:
@@ -258,7 +368,7 @@ def attend(
     arrivals: Tensor,
     scale: float,
 ) -> Tensor:
-    """Attention of `queries` [tokens, heads, dim] over one layer's `cache` [blocks, kv heads, 16, 2, dim].
+    """Attention of `queries` [tokens, heads, dim] over one layer's `cache`, in bfloat16 or in 8 bits.
 
     `arrivals` [pieces that may be split, kv heads] holds zeros, and is left so. Rows of padding are left unwritten.
     """

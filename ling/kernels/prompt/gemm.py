@@ -38,6 +38,7 @@ class Packed(NamedTuple):
     bits: int
     outputs: int
     inputs: int
+    floating: bool = False  # block FP8, where `bits` is 8
 
     @property
     def pointers(self) -> tuple[Tensor, Tensor]:
@@ -105,14 +106,13 @@ def _product(
     x, matrix, out, members, count, strip, split, shape: gl.constexpr, tile: gl.constexpr, CHAINED: gl.constexpr
 ):
     """Up to `tile.tokens` rows of `x` times the `strip`-th run of `tile.span` tiles of the matrix."""
-    OUT: gl.constexpr = shape.outputs
     IN: gl.constexpr = shape.inputs
     STEPS: gl.constexpr = IN // tile.depth // tile.splits
     # With both operands in shared memory, a step's multiplication runs on into the next step.
     OVERLAP: gl.constexpr = tile.wgmma and shape.bits == 16
     AHEAD: gl.constexpr = tile.stages - 1
     layout: gl.constexpr = accumulator_layout(tile.outputs, tile.tokens, tile.warps, tile.wgmma)
-    weights = allocate_weights(shape.bits, tile)
+    weights = allocate_weights(shape, tile)
     tokens = gl.allocate_shared_memory(gl.bfloat16, [tile.stages, tile.tokens, tile.depth], operand_layout())
     if shape.bits != 16:
         matrix = (matrix[0], matrix[1].to(gl.pointer_type(gl.int32)))
@@ -121,7 +121,7 @@ def _product(
 
     rows, live = _row_numbers(members, count, row_layout(tile.depth, tile.warps), tile.tokens, shape.experts > 0)
     for early in gl.static_range(min(AHEAD, STEPS * tile.span)):
-        fetch_weights(weights, early, matrix, top + early // STEPS, left + early % STEPS, OUT, IN, shape.bits)
+        fetch_weights(weights, early, matrix, top + early // STEPS, left + early % STEPS, shape)
     await_inputs(CHAINED)
     rows = x + (rows // shape.rows_per_input).to(gl.int64) * IN
     for early in gl.static_range(AHEAD):
@@ -136,7 +136,7 @@ def _product(
         for step in range(STEPS):
             async_copy.wait_group(AHEAD - 1)
             tl.debug_barrier()
-            operand = left_operand(weights, slot, shape.bits, layout, tile.wgmma)
+            operand = left_operand(weights, slot, shape, layout, tile.wgmma)
             total = multiply(operand, tokens.index(slot).permute((1, 0)), total, layout, tile.wgmma)
             if OVERLAP:
                 total = unfinished(finished(total, tile.wgmma, 1), tile.wgmma)
@@ -144,7 +144,7 @@ def _product(
             coming = (down * STEPS + step + AHEAD).to(gl.uint32)
             if STEPS * tile.span > AHEAD and coming < STEPS * tile.span:
                 across = left + (coming % STEPS).to(gl.int32)
-                fetch_weights(weights, free, matrix, top + (coming // STEPS).to(gl.int32), across, OUT, IN, shape.bits)
+                fetch_weights(weights, free, matrix, top + (coming // STEPS).to(gl.int32), across, shape)
                 _fetch_tokens(tokens.index(free), rows, live, across * tile.depth)
             async_copy.commit_group()
             if not OVERLAP:
@@ -161,11 +161,13 @@ class _Shape:
     outputs: int
     inputs: int
     bits: int
+    floating: bool
     swiglu: bool
     experts: int = 0  # none for a dense matrix
     shared: bool = False
     rows_per_input: int = 1  # rows of the result that read the same row of `x`
     scale: float = 1.0
+    addressed: bool = False  # whether a table says where each expert is
 
 
 @gluon.jit(do_not_specialize=["count"])
@@ -215,6 +217,24 @@ def _fitted_product(x, matrix, out, members, count, shape: gl.constexpr, tile: g
         _product(x, matrix, out, members, count, gl.program_id(0), 0, shape, tile, CHAINED)
 
 
+@gluon.jit
+def _expert_matrix(routed, shared, expert, shape: gl.constexpr):
+    """Pointers to an expert's values and scales. `routed` points to the stacks, or twice to a table of addresses."""
+    SIZE: gl.constexpr = shape.outputs * shape.inputs
+    if shape.addressed:
+        entry = routed[0] + gl.minimum(expert, shape.experts - 1) * 4 + (0 if shape.swiglu else 2)
+        values = gl.load(entry).to(gl.pointer_type(gl.bfloat16 if shape.bits == 16 else gl.int32))
+        scales = gl.load(entry + 1).to(gl.pointer_type(gl.float32 if shape.floating else gl.bfloat16))
+        values, scales = gl.multiple_of(values, 16), gl.multiple_of(scales, 16)
+    else:
+        values = routed[0] + expert.to(gl.int64) * (SIZE if shape.bits == 16 else SIZE * shape.bits // 32)
+        scales = routed[1] + expert.to(gl.int64) * (SIZE // (256 if shape.floating else 8 * shape.bits))
+    if shape.shared:
+        values = gl.where(expert == shape.experts, shared[0], values)
+        scales = gl.where(expert == shape.experts, shared[1], scales)
+    return values, scales
+
+
 @gluon.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["counts"])
 def expert_gemm(
     x, routed, shared, out, counts, members, capacity, shape: gl.constexpr, tile: gl.constexpr, CHAINED: gl.constexpr
@@ -223,21 +243,16 @@ def expert_gemm(
     await_inputs(CHAINED and shape.swiglu)
     expert, start, count = _find_tile(counts, gl.program_id(1), shape, tile.tokens)
     if count > 0:
-        SIZE: gl.constexpr = shape.outputs * shape.inputs
-        values = routed[0] + expert.to(gl.int64) * (SIZE if shape.bits == 16 else SIZE * shape.bits // 32)
-        scales = routed[1] + expert.to(gl.int64) * (SIZE // (8 * shape.bits))
-        if shape.shared:
-            values = gl.where(expert == shape.experts, shared[0], values)
-            scales = gl.where(expert == shape.experts, shared[1], scales)
+        matrix = _expert_matrix(routed, shared, expert, shape)
         members += expert * capacity + start
-        _fitted_product(x, (values, scales), out, members, count, shape, tile, CHAINED and not shape.swiglu)
+        _fitted_product(x, matrix, out, members, count, shape, tile, CHAINED and not shape.swiglu)
 
 
 def dense(
     card: Card, tile: GemmTile, x: Tensor, matrix: Packed, out: Tensor, swiglu: bool = False, scale: float = 1.0
 ) -> Tensor:
     """Fill `out` [tokens, tile.splits, outputs] with parts of x @ matrix.T, or with silu(gate) * up."""
-    shape = _Shape(matrix.outputs, matrix.inputs, matrix.bits, swiglu, scale=scale)
+    shape = _Shape(matrix.outputs, matrix.inputs, matrix.bits, matrix.floating, swiglu, scale=scale)
     grid = (triton.cdiv(len(x), tile.tokens), triton.cdiv(shape.outputs, tile.outputs * tile.span), tile.splits)
     arguments = (x, matrix.pointers, out, len(x), shape, tile)
     launch(card, dense_gemm, grid, *arguments, num_warps=tile.warps, maxnreg=tile.registers)
@@ -245,22 +260,26 @@ def dense(
 
 
 def grouped(
-    card: Card, tile: GemmTile, x: Tensor, routed: Packed, shared: Packed | None, routes: Routes, swiglu: bool
-) -> Tensor:
+    card: Card, tile: GemmTile, x: Tensor, routed: Packed, shared: Packed | None, routes: Routes, swiglu: bool,
+    addresses: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """One of an MLP's two products for every chosen expert, as [tokens, choices, width].
 
     The first (`swiglu`) takes [tokens, hidden], and the second the first's result, in the very next launch.
     Rows of padding, and of choices that lie on another rank, are left unwritten.
+    With `addresses` [experts, 4], of the values and scales of both products, `routed` gives only the format.
     """
     tokens, choices = routes.weights.shape
     experts = len(routed.values)
     shape = _Shape(
-        routed.outputs, routed.inputs, routed.bits, swiglu, experts, shared is not None, choices if swiglu else 1
-    )
+        routed.outputs, routed.inputs, routed.bits, routed.floating, swiglu, experts, shared is not None,
+        rows_per_input=choices if swiglu else 1, addressed=addresses is not None,
+    )  # fmt: skip
     out = torch.empty(tokens, choices, shape.outputs // (1 + swiglu), dtype=x.dtype, device=x.device)
     lists = min(experts + shape.shared, tokens * choices)
     most_tiles = (tokens * choices + lists * (tile.tokens - 1)) // tile.tokens
     grid = (triton.cdiv(shape.outputs, tile.outputs * tile.span), most_tiles)
-    arguments = (x, routed.pointers, (shared or routed).pointers, out, routes.counts, routes.members, tokens)
+    pointers = routed.pointers if addresses is None else (addresses, addresses)
+    arguments = (x, pointers, shared.pointers if shared else pointers, out, routes.counts, routes.members, tokens)
     launch(card, expert_gemm, grid, *arguments, shape, tile, num_warps=tile.warps, maxnreg=tile.registers)
     return out

@@ -12,6 +12,22 @@ from ling.kernels.prompt.residual import ROOMY, sum_parts
 from ling.kernels.prompt.tensor_cores import row_layout
 
 HEADS_AT_ONCE = gl.constexpr(8)
+SCALE_BYTES = gl.constexpr(16)  # after a position's codes in an 8-bit cache: K's scale, V's, and padding
+
+
+@gluon.jit
+def _store_codes(entry, y, dim, is_value, wanted):
+    """Put each row of `y` in its half of an 8-bit cache's `entry`, and its scale behind both halves."""
+    DIM: gl.constexpr = y.shape[1]
+    x = y.to(gl.bfloat16).to(gl.float32)
+    peak = gl.max(gl.abs(x), 1)[:, None]
+    limit = gl.full_like(peak, 127.0)
+    gain = gl.div_rn(limit, peak)
+    scaled = x * gl.where(gain < float("inf"), gain, 0.0)
+    codes = gl.inline_asm_elementwise("cvt.rni.s32.f32 $0, $1;", "=r,r", [scaled], gl.int32, is_pure=True, pack=1)
+    half = is_value.to(gl.int32)
+    gl.store(entry + half * DIM + dim, codes.to(gl.int8), wanted)
+    gl.store((entry + 2 * DIM).to(gl.pointer_type(gl.float32)) + half, gl.div_rn(peak, limit), wanted)
 
 
 @gluon.jit
@@ -46,8 +62,12 @@ def turn_and_cache(
         y *= gl.where(is_value, 1.0, gl.rsqrt(gl.sum(x * x, 1)[:, None] / DIM + EPS))
     gl.store(queries + (token * HEADS + head) * DIM + dim, y, is_query)
     page = (place // 16).to(gl.int64) * KV_HEADS + head - gl.where(is_value, HEADS + KV_HEADS, HEADS)
-    entry = (page * 16 + place % 16) * 2 + is_value.to(gl.int32)
-    gl.store(cache + entry * DIM + dim, y, exists & ~is_query & (place >= 0))
+    if cache.dtype.element_ty == gl.int8:
+        entry = cache + (page * 16 + place % 16) * (2 * DIM + SCALE_BYTES)
+        _store_codes(entry, y, dim, is_value, exists & ~is_query & (place >= 0))
+    else:
+        entry = (page * 16 + place % 16) * 2 + is_value.to(gl.int32)
+        gl.store(cache + entry * DIM + dim, y, exists & ~is_query & (place >= 0))
 
 
 def turn(
@@ -59,9 +79,10 @@ def turn(
     `places` holds 16 * block + offset for each token's keys and values, or -1 to drop them.
     """
     tokens, parts, width = qkv.shape
-    _, kv_heads, _, _, dim = cache.shape
+    kv_heads = cache.shape[1]
+    dim = (cache.shape[-1] - SCALE_BYTES.value) // 2 if cache.dtype == torch.int8 else cache.shape[-1]
     heads = width // dim - 2 * kv_heads
-    queries = torch.empty(tokens, heads, dim, dtype=cache.dtype, device=cache.device)
+    queries = torch.empty(tokens, heads, dim, dtype=torch.bfloat16, device=cache.device)
     grid = (tokens, triton.cdiv(width // dim, HEADS_AT_ONCE.value))
     tensors = (qkv, gains, turns, positions, places, queries, cache)
     launch(

@@ -3,6 +3,7 @@
 Both keep a warp's accumulator and left operand as fragments of 16 rows, so only these functions differ.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere, hopper
@@ -43,6 +44,14 @@ def multiply(left, right, total, layout: gl.constexpr, WGMMA: gl.constexpr, ADD:
         return hopper.warpgroup_mma(left, right, total, use_acc=ADD, is_async=True)
     else:
         return ampere.mma_v2(left, right.load(gl.DotOperandLayout(1, layout, 2)), total)
+
+
+@gluon.jit
+def publish_stores(WGMMA: gl.constexpr):
+    """Let every warp's `multiply` see what the threads have stored in shared memory."""
+    if WGMMA:
+        hopper.fence_async_shared()
+    tl.debug_barrier()
 
 
 @gluon.jit

@@ -89,6 +89,16 @@ def expert_tile(card: Card, tokens_each: float, outputs: int, inputs: int, bits:
 
 
 @cache
+def distant_expert_tile(card: Card, tokens_each: float, outputs: int, inputs: int, bits: int, first: bool) -> GemmTile:
+    """For experts that may be in host memory. Each tile of tokens reads the weights again, so tiles are wider.
+
+    They keep to the usual tile's instruction, so that sums are rounded alike.
+    """
+    usual, wide = (expert_tile(card, tokens_each * factor, outputs, inputs, bits, first) for factor in (1, 4))
+    return wide if wide.wgmma == usual.wgmma else usual
+
+
+@cache
 def dense_tile(card: Card, tokens: int, outputs: int, inputs: int, bits: int) -> GemmTile:
     return _fit(card, _DENSE[bits < 16], tokens, outputs, inputs, bits)
 

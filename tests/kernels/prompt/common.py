@@ -7,6 +7,7 @@ import torch
 
 from ling.batch import BLOCK_TOKENS, PAD, SAMPLING, Batch
 from ling.model.config import ModelConfig
+from ling.model.expert_store import ExpertStore, pinned_like
 
 SHAPES = Path(__file__).parents[2] / "fixtures" / "shapes"
 REAL_GPU = torch.cuda.is_available()
@@ -32,6 +33,13 @@ def shape(name, **changes):
     if not REAL_GPU:
         config = replace(config, vocab_size=203, **_NARROW[name])
     return replace(config, **changes)
+
+
+def in_store(experts, device):
+    """A copy of `experts` in host memory, and a store that keeps a third of them on the device."""
+    host = experts.map(lambda part: pinned_like(part).copy_(part) if REAL_GPU else part.clone())
+    layers, each = host.down.shape[:2]
+    return host, ExpertStore(host, layers * each // 3, device)
 
 
 def relative_errors(actual, expected):

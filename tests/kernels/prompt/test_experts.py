@@ -9,11 +9,11 @@ from ling.model.gpu_ops import GpuOps, GpuTokens
 from ling.model.loader import load_weights
 from ling.model.torch_ops import TorchOps
 
-from .common import REAL_GPU, on_hopper, relative_errors, shape
+from .common import REAL_GPU, in_store, on_hopper, relative_errors, shape
 
 
-def begun(config, shard, live, device):
-    ops = GpuOps(config, shard, torch.zeros(1, dtype=torch.int32, device=device))
+def begun(config, shard, live, device, addresses=None):
+    ops = GpuOps(config, shard, torch.zeros(1, dtype=torch.int32, device=device), addresses)
     seats = torch.tensor([live, *range(live), *[-1] * 4], dtype=torch.int32, device=device)
     ops.begin(GpuTokens(seats, seats, *[None] * 6))
     return ops
@@ -57,7 +57,9 @@ def test_a_token_that_is_not_a_number_still_takes_distinct_experts(gpu):
 
 @on_hopper
 @pytest.mark.parametrize("tokens", [20, 100, 400, 1000, 3000] if REAL_GPU else [20])
-@pytest.mark.parametrize(("quantize", "tp", "ep"), [("int8", 2, 2), *([(None, 1, 1), ("int4", 2, 1)] * REAL_GPU)])
+@pytest.mark.parametrize(
+    ("quantize", "tp", "ep"), [("int8", 2, 2), *([(None, 1, 1), ("int4", 2, 1), ("fp8", 1, 1)] * REAL_GPU)]
+)
 def test_a_ranks_share_of_the_experts(gpu, tokens, quantize, tp, ep):
     widths = {} if REAL_GPU else dict(hidden=128, heads=2, expert_width=128, shared_width=128, experts=16)
     config = shape("ling-mini", layers=1, dense_layers=0, vocab_size=32, **widths)
@@ -70,3 +72,21 @@ def test_a_ranks_share_of_the_experts(gpu, tokens, quantize, tp, ep):
     assert torch.equal(actual, again)
     errors = relative_errors(actual, TorchOps(config, shard).moe(*arguments))
     assert (errors > 0.015).sum() <= tokens // 400  # a near tie may go either way
+
+
+@pytest.mark.parametrize("tokens", [3, 200, 700, 3000] if REAL_GPU else [24])
+@pytest.mark.parametrize("quantize", [None, "fp8"])
+def test_experts_found_through_a_table_give_the_same_bits(gpu, tokens, quantize):
+    config = shape("ling-mini", layers=1, dense_layers=0, vocab_size=32)
+    shard = Shard.of(config, tiled=True)
+    weights = load_weights(None, config, shard, gpu, torch.bfloat16, quantize, random=True)
+    layer, x = Layer.of(weights, 0, 0), randn(tokens, config.hidden, device=gpu).bfloat16()
+    host, store = in_store(weights.experts, gpu)
+    host.map(lambda part: part[:, 0].zero_())  # the first expert is on the device, and must be read there
+
+    def result(experts, addresses=None):
+        ops = begun(config, shard, tokens, gpu, addresses)
+        return residual.summed(card(gpu), ops.moe(x, layer.router, layer.router_bias, experts, layer.mlp))
+
+    layer.router_bias[0] = 10
+    assert torch.equal(result(host[0], store.addresses), result(layer.experts))

@@ -10,16 +10,20 @@ from ling.model.quantize import quantize_matrix
 from .common import on_both, on_hopper, relative_errors
 
 
-def random_matrix(outputs, inputs, bits, device):
+def random_matrix(outputs, inputs, bits, device, floating=False):
     weights = torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(bits)).bfloat16()
-    matrix = (Matrix(16, weights) if bits == 16 else quantize_matrix(weights, bits)).to(device)
-    return gemm.Packed(matrix.data, matrix.scales, bits, outputs, inputs), matrix.dequantize().float()
+    matrix = Matrix(16, weights) if bits == 16 else quantize_matrix(weights, bits, floating=floating)
+    if floating:  # a scale of its own for every eight rows of a block
+        matrix.scales.mul_(1 + torch.arange(matrix.scales.numel() // 2).view(outputs // 16, -1, 2).repeat(1, 1, 2) / 7)
+    matrix = matrix.to(device)
+    packed = gemm.Packed(matrix.data, matrix.scales, bits, outputs, inputs, floating)
+    return packed, matrix.dequantize().bfloat16().float()
 
 
 @on_both
-@pytest.mark.parametrize("bits", [4, 8])
-def test_every_weight_is_dequantised_exactly(gpu, bits):
-    packed, weights = random_matrix(80, 128, bits, gpu)
+@pytest.mark.parametrize(("bits", "floating"), [(4, False), (8, False), (8, True)])
+def test_every_weight_is_dequantised_exactly(gpu, bits, floating):
+    packed, weights = random_matrix(80, 128, bits, gpu, floating)
     identity = torch.eye(128, dtype=torch.bfloat16, device=gpu)
     tile = tiles.head_tile(card(gpu), 16, 80, 128, bits)
     assert torch.equal(gemm.dense(card(gpu), tile, identity, packed, weights.new_empty(128, 80)), weights.T)
