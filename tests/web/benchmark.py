@@ -12,7 +12,7 @@ import time
 from ling.engine.request import Update
 from ling.engine.stats import Stats
 from ling.text.tokenizer import load_tokenizer
-from tests.api.scripted import Served
+from tests.api.scripted import ScriptedEngine, Served
 from tests.web.browser import Chat, chromium
 
 PANES, TOKENS_A_SECOND, TOKENS = 8, 2000, 30_000
@@ -33,24 +33,26 @@ ANSWERS = {  # an opening, and what is repeated after it
     "one paragraph": ("", SENTENCE),
 }
 
-# The times between frames, from the first token until every pane has ended.
+# The times between frames, from the prompt until ten frames after the last answer's end has been painted.
 WATCH_FRAMES = """() => new Promise((resolve) => {
   const times = [];
+  let framesLeft = 10;
   requestAnimationFrame(function frame(now) {
-    if (document.querySelector(".pane.busy")) times.push(now);
-    else if (times.length) return resolve(times.slice(1).map((time, index) => time - times[index]));
+    times.push(now);
+    if (document.querySelector("article") && !document.querySelector(".pane.busy")) framesLeft--;
+    if (!framesLeft) return resolve(times.slice(1).map((time, index) => time - times[index]));
     requestAnimationFrame(frame);
   });
 })"""
 
 
-class PacedEngine:
+class PacedEngine(ScriptedEngine):
     """The prompt names the answer."""
 
-    model_name, max_model_len, state = "paced", 32768, "ready"
+    max_model_len = 32768
 
     def __init__(self, tokenizer):
-        self.tokenizer = tokenizer
+        super().__init__(tokenizer)
         self._answers = {
             name: (tokenizer.encode(opening) + tokenizer.encode(body) * TOKENS)[:TOKENS]
             for name, (opening, body) in ANSWERS.items()
@@ -62,9 +64,6 @@ class PacedEngine:
     def submit(self, request):
         name = next(name for name in ANSWERS if name in self.tokenizer.decode(request.prompt))
         self._streams[request] = (self._answers[name], time.monotonic(), 0)
-
-    def cancel(self, request):
-        pass
 
     def stats(self):
         return Stats(running=len(self._streams), generation_tokens=self._generated)
