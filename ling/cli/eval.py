@@ -1,7 +1,7 @@
 """Measure a model's perplexity on a text, and what a lower precision costs on it.
 
-With --quantize the model is compared with its own unquantised weights. --baseline compares it with another precision
-or another checkpoint instead. One model is in memory at a time.
+With --quantize or --kv-cache the model is compared with itself without them. --baseline compares it with another
+precision or another checkpoint instead. One model is in memory at a time.
 
 examples:
   ling eval --model inclusionAI/Ling-mini-2.0 --quantize int4 notes.txt
@@ -24,17 +24,18 @@ if TYPE_CHECKING:
     from ling.model.evaluate import Predictions
 
 _PRECISIONS: dict[str, dict[str, Any]] = {
-    "float32": {"dtype": "float32", "quantize": None},
-    "bfloat16": {"dtype": "bfloat16", "quantize": None},
+    "float32": {"dtype": "float32"},
+    "bfloat16": {"dtype": "bfloat16"},
     "int8": {"quantize": "int8"},
     "int4": {"quantize": "int4"},
 }
+_FLAGS = ("model", "quantize", "dtype", "device", "kv_cache", "yarn")
 _BYTES_PER_TOKEN = 64  # read from the file for each token wanted: far more than any text needs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", help="a text file in UTF-8, or - for standard input")
-    add_flags(parser, ["model", "quantize", "dtype", "device"])
+    add_flags(parser, _FLAGS)
     parser.add_argument(
         "--baseline", metavar="WHAT", help=f"{', '.join(_PRECISIONS)}, a hub id or folder, or none for no comparison"
     )
@@ -54,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
     from ling.model.evaluate import compare, cut_windows, perplexity
 
     flags = from_args(args)
-    settings = Settings(flags.model, device=flags.device, dtype=flags.dtype, quantize=flags.quantize, max_batch_size=1)
+    settings = Settings(**{name: getattr(flags, name) for name in _FLAGS}, max_batch_size=1)
     model = Model(settings, lone_mesh(settings))
     try:
         baselines = [(each, Model(each, lone_mesh(each))) for each in _baseline(settings, args.baseline)]
@@ -62,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
         choices = f"{', '.join(_PRECISIONS)}, a checkpoint, or none"
         raise SettingsError(f"The baseline cannot run; --baseline may be {choices}. {error}") from None
     runs = [(settings, model), *baselines]
-    if model.config.stored_quantize and len(runs) > 1 and runs[1][1].name == model.name:
+    if model.config.stored_quantize and settings.kv_cache == "auto" and len(runs) > 1 and runs[1][1].name == model.name:
         raise SettingsError(
             f"{model.name} is already {model.config.stored_quantize}. Give --baseline the original checkpoint."
         )
@@ -106,19 +107,23 @@ def _read_text(file: str, most_bytes: int) -> str:
 
 
 def _baseline(settings: Settings, baseline: str | None) -> list[Settings]:
+    plain = replace(settings, quantize=None, kv_cache="auto")
     if baseline is None:
-        return [replace(settings, quantize=None)] if settings.quantize else []
+        return [] if plain == settings else [plain]
     word = baseline.lower().replace("bf16", "bfloat16").replace("fp32", "float32")
     if word == "none":
         return []
-    return [replace(settings, **_PRECISIONS.get(word, {"model": baseline, "quantize": None}))]
+    return [replace(plain, **_PRECISIONS.get(word, {"model": baseline}))]
 
 
 def _precision(settings: Settings, model: "Model") -> str:
-    return settings.quantize or model.config.stored_quantize or str(model.dtype).removeprefix("torch.")
+    weights = settings.quantize or model.config.stored_quantize or str(model.dtype).removeprefix("torch.")
+    return weights if settings.kv_cache == "auto" else f"{weights} with an {settings.kv_cache} KV cache"
 
 
 def _predict(settings: Settings, model: "Model", windows: Sequence[Sequence[int]]) -> "Predictions":
+    import torch
+
     from ling.engine.ranks import lone_mesh
     from ling.model.decoder import Decoder
     from ling.model.evaluate import predict
@@ -127,7 +132,8 @@ def _predict(settings: Settings, model: "Model", windows: Sequence[Sequence[int]
 
     config, shard, device = model.config, model.shard, lone_mesh(settings).device
     weights = load_weights(find_model(model.name), config, shard, device, model.dtype, settings.quantize)
-    return predict(Decoder(config, shard, weights, max_positions=len(windows[0])), windows, _precision(settings, model))
+    decoder = Decoder(config, shard, weights, max_positions=len(windows[0]))
+    return predict(decoder, windows, _precision(settings, model), torch.int8 if settings.kv_cache == "int8" else None)
 
 
 def _describe(report: dict[str, Any]) -> str:

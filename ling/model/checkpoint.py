@@ -5,21 +5,23 @@ threads read in parallel and the process's memory stays at the size of those buf
 """
 
 import json
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ling.model.config import ModelConfig, ModelError, read_json
-from ling.model.layout import Layout, Span
-from ling.model.schemes import BITS, GROUP_COLUMNS, UNQUANTIZED
+from ling.model.config import INDEX, Format, ModelConfig, ModelError, read_index
+from ling.model.layout import Layout, Span, Stored
+from ling.model.schemes import BITS, FP8_BLOCK, GROUP_COLUMNS, scale_suffix
 
-INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+SINGLE_FILE = "model.safetensors"
 _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-_DTYPES = _FLOATS | {"I32": torch.int32}
+_DTYPES = _FLOATS | {"I32": torch.int32, "F8_E4M3": torch.int8}  # FP8 codes are only moved, as bytes
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _AGAIN = "Download the checkpoint again."
 
@@ -59,20 +61,38 @@ class Checkpoint:
         self.files = self._find_files()
         self._entries = {name: entry for path in self.files for name, entry in _read_header(path).items()}
         for tensor in (layout or Layout(config)).tensors.values():
-            bits = BITS[tensor.format(self._formats)]
-            *rows, columns = tensor.shape
-            if bits == UNQUANTIZED:
-                self._check(tensor.name, tensor.shape, list(_FLOATS))
-            else:
-                self._check(f"{tensor.name}_packed", (*rows, columns * bits // 32), ["I32"])
-                self._check(f"{tensor.name}_scale", (*rows, columns // GROUP_COLUMNS[bits]), ["BF16"])
+            self._check_parts(tensor)
 
     def read(self, spans: Sequence[Span]) -> tuple[Tensor, Tensor | None]:
-        """The spans' rows, one after another: plain weights and None, or codes and scales."""
-        bits = BITS[spans[0].tensor.format(self._formats)]
-        if bits == UNQUANTIZED:
+        """The spans' rows, one after another: plain weights and None, or int8 codes and the scales of `Matrix.pack`."""
+        held = spans[0].tensor.format(self._formats)
+        if held is None:
             return self._read_rows(spans, ""), None
-        return unpack_codes(self._read_rows(spans, "_packed"), bits), self._read_rows(spans, "_scale")
+        if held == "fp8":
+            return self._read_rows(spans, ""), self._block_scales(spans)
+        return unpack_codes(self._read_rows(spans, "_packed"), BITS[held]), self._group_scales(spans, held)
+
+    def _group_scales(self, spans: Sequence[Span], held: Format) -> Tensor:
+        """A wide group's scale is repeated for each of the groups that `Matrix` has."""
+        suffix, groups = scale_suffix(held), spans[0].tensor.shape[-1] // GROUP_COLUMNS[BITS[held]]
+        if len({self._entries[span.tensor.name + suffix].shape[-1] for span in spans}) > 1:
+            return torch.cat([self._group_scales([span], held) for span in spans])
+        scales = self._read_rows(spans, suffix).bfloat16()
+        return scales if scales.shape[1] == groups else scales.repeat_interleave(groups // scales.shape[1], 1)
+
+    def _block_scales(self, spans: Sequence[Span]) -> Tensor:
+        """A block's scale is repeated for each of its rows and groups, so a rank's share may start inside a block."""
+        block_spans, places, start = [], [], 0
+        for span in spans:
+            height = span.tensor.shape[-2]
+            matrix, row = np.divmod(np.arange(span.rows.start, span.rows.stop), height)
+            blocks = matrix * math.ceil(height / FP8_BLOCK) + row // FP8_BLOCK
+            block_spans.append(Span(span.tensor, range(blocks[0], blocks[-1] + 1)))
+            places.append(start + blocks - blocks[0])
+            start += len(block_spans[-1].rows)
+        scales, group = self._read_rows(block_spans, scale_suffix("fp8")).float(), GROUP_COLUMNS[8]
+        scales = scales.repeat_interleave(FP8_BLOCK // group, 1)[:, : spans[0].tensor.shape[-1] // group]
+        return scales[torch.from_numpy(np.concatenate(places)).to(self.device)]
 
     def _read_rows(self, spans: Sequence[Span], suffix: str) -> Tensor:
         entries = [self._entries[span.tensor.name + suffix] for span in spans]
@@ -91,10 +111,7 @@ class Checkpoint:
 
     def _find_files(self) -> list[Path]:
         if (self.folder / INDEX).exists():
-            places = read_json(self.folder / INDEX).get("weight_map")
-            if not isinstance(places, dict):
-                raise ModelError(f"{self.folder / INDEX} has no weight_map. {_AGAIN}")
-            names = sorted(set(map(str, places.values())))
+            names = sorted(set(map(str, read_index(self.folder).values())))
             if outside := [name for name in names if Path(name).name != name]:
                 raise ModelError(f"{self.folder / INDEX} names a file outside its folder, {outside[0]}. {_AGAIN}")
             return [self.folder / name for name in names]
@@ -105,13 +122,31 @@ class Checkpoint:
             "Download the safetensors weights, or use --random-weights to measure speed without them."
         )
 
+    def _check_parts(self, tensor: Stored) -> None:
+        name, held, (*rows, columns) = tensor.name, tensor.format(self._formats), tensor.shape
+        if held is None:
+            if name not in self._entries and f"{name}_packed" in self._entries:
+                raise ModelError(f"{name} in {self.folder} is quantised, but must not be. Use another checkpoint.")
+            self._check(name, tensor.shape, list(_FLOATS))
+        elif held == "fp8":
+            self._check(name, tensor.shape, ["F8_E4M3"])
+            blocks = (math.ceil(size / FP8_BLOCK) for size in tensor.shape[-2:])
+            self._check(name + scale_suffix(held), (*rows[:-1], *blocks), list(_FLOATS))
+        else:
+            self._check(f"{name}_packed", (*rows, columns * BITS[held] // 32), ["I32"])
+            scales, groups = self._entries.get(name + scale_suffix(held)), columns // GROUP_COLUMNS[BITS[held]]
+            if scales and scales.shape and scales.shape[-1] and groups % scales.shape[-1] == 0:
+                groups = scales.shape[-1]  # wider ones
+            self._check(name + scale_suffix(held), (*rows, groups), list(_FLOATS))
+
     def _check(self, name: str, shape: tuple[int, ...], dtypes: list[str]) -> None:
         entry = self._entries.get(name)
         if entry is None:
             raise ModelError(f"The checkpoint in {self.folder} lacks the tensor {name}. {_AGAIN}")
         if entry.dtype not in dtypes:
             raise ModelError(
-                f"{name} in {entry.path} is {entry.dtype}, not {' or '.join(dtypes)}. Use the unquantised checkpoint."
+                f"{name} in {entry.path} is {entry.dtype}, but config.json implies {' or '.join(dtypes)}. "
+                "Use the config.json that was published with these weights."
             )
         if entry.shape != shape:
             raise ModelError(

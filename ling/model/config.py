@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Container
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +15,7 @@ TILE_ROWS, TILE_COLUMNS = 16, 64  # the block in which kernels read a matrix
 GATE_RUN = 8  # rows of gate, then as many of up
 LING_LONGEST_CONTEXT = 131072
 _MOST_YARN = 64  # for other models, whose makers state no limit
+INDEX = "model.safetensors.index.json"
 CONVERSION_RECORD = "ling-conversion.json"  # the first file that `ling convert` writes
 
 
@@ -131,16 +133,20 @@ class ModelConfig:
                 f"{folder} holds an unfinished conversion. Run the same `ling convert` again to finish it."
             )
         raw = read_json(path)
+        indexed = raw.get("quantization_config") and path.with_name(INDEX).exists()
+        names = read_index(path.parent) if indexed else ()
         try:
-            return cls.from_dict(raw, read_json(generation) if generation.exists() else {})
+            return cls.from_dict(raw, read_json(generation) if generation.exists() else {}, names)
         except ModelError as error:
             raise ModelError(f"{path}: {error}") from None
 
     @classmethod
-    def from_dict(cls, raw: dict[str, Any], generation: dict[str, Any] | None = None) -> "ModelConfig":
+    def from_dict(
+        cls, raw: dict[str, Any], generation: dict[str, Any] | None = None, tensor_names: Container[str] = ()
+    ) -> "ModelConfig":
         from ling.model.families import parse_config
 
-        return parse_config(raw, generation or {})
+        return parse_config(raw, generation or {}, tensor_names)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -153,6 +159,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ModelError(f"{path} does not hold a JSON object. Download it again.")
     return value
+
+
+def read_index(folder: Path) -> dict[str, Any]:
+    """The file of each tensor."""
+    places = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(places, dict):
+        raise ModelError(f"{folder / INDEX} has no weight_map. Download it again.")
+    return places
 
 
 @dataclass(frozen=True)

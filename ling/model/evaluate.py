@@ -50,13 +50,15 @@ def cut_windows(tokens: Sequence[int], window: int) -> list[Sequence[int]]:
     return [tokens[start : start + window + 1] for start in range(0, len(tokens) - 1, window)]
 
 
-def predict(decoder: Decoder, windows: Sequence[Sequence[int]], label: str) -> Predictions:
+def predict(
+    decoder: Decoder, windows: Sequence[Sequence[int]], label: str, cache_dtype: torch.dtype | None = None
+) -> Predictions:
     targets = torch.tensor([token for window in windows for token in window[1:]])
     hidden = []
     with tqdm(desc=label, total=len(targets), unit="token", delay=1, mininterval=1) as bar:
         for window in windows:
             inputs = window[:-1]
-            reader = Reader(decoder, len(inputs))
+            reader = Reader(decoder, len(inputs), cache_dtype)
             for start in range(0, len(inputs), _CHUNK_TOKENS):
                 hidden.append(reader.read(inputs[start : start + _CHUNK_TOKENS]).cpu())
                 bar.update(len(hidden[-1]))

@@ -5,15 +5,16 @@ import mmap
 import time
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
 from ling.model.config import ModelError
+from ling.model.disk_experts import HALF_LIFE
 from ling.model.weights import Mlp
 
 _ROUND_SECONDS = 0.1
 _ROUND_BYTES = 2**27  # moved in one round at most: 3 to 5 ms of a stream's time over PCIe 5 or 4
-_HALF_LIFE = 64  # a use counts half once the average expert has been read this often since
 _MARGIN = 2.0  # times the root of two experts' scores, by which one must lead; chance alone seldom reaches it
 _PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
 
@@ -28,18 +29,24 @@ class _PinnedPages(mmap.mmap):
 
 
 def pinned_like(like: Tensor) -> Tensor:
-    """Zeros in host memory that a GPU reads at the same address. PyTorch's own would be rounded up to a power of two."""
+    """Zeros in host memory that a GPU reads at the same address. PyTorch would round the size to a power of two."""
+    if like.nbytes > psutil.virtual_memory().available:
+        raise _no_room(like, "it is not free")
     pages = _PinnedPages(-1, like.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):  # a kernel without huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
     tensor = torch.frombuffer(pages, dtype=like.dtype).view(like.shape).zero_()  # many threads fault pages in faster
     if error := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), like.nbytes, _PORTABLE_AND_MAPPED)):
-        raise ModelError(
-            f"Cannot pin {like.nbytes / 2**30:.1f} GiB of host memory for the experts (CUDA error {error}). "
-            "Free some memory, raise `ulimit -l`, or use --quantize."
-        )
+        raise _no_room(like, f"CUDA error {error}")
     pages.address = tensor.data_ptr()
     return tensor
+
+
+def _no_room(like: Tensor, cause: str) -> ModelError:
+    return ModelError(
+        f"Cannot pin {like.nbytes / 2**30:.1f} GiB more of host memory ({cause}). With --expert-memory, RAM must hold "
+        "every expert; `ling plan` gives the size. Free some, or use --quantize."
+    )
 
 
 def _parts(mlp: Mlp) -> list[Tensor | None]:
@@ -71,9 +78,7 @@ class ExpertStore:
         self._host = experts.map(lambda part: part.flatten(0, 1))
         self._slots = self._host.map(lambda part: torch.empty(slots, *part.shape[1:], dtype=part.dtype, device=device))
         self._host_addresses, self._slot_addresses = _addresses(self._host), _addresses(self._slots)
-        self._held = (
-            np.arange(layers * each).reshape(layers, each).T.flatten()[:slots]
-        )  # at first, a share of each layer
+        self._held = np.arange(layers * each).reshape(layers, each).T.flatten()[:slots]  # a share of each layer
         self._scores = np.zeros(layers * each)
         self._most_moves = max(1, _ROUND_BYTES // self._host[0].nbytes)
         self._round_seconds, self._next_round = round_seconds, 0.0
@@ -108,7 +113,7 @@ class ExpertStore:
         reads = int(uses.sum())
         self.reads += reads
         self.hits += int(uses[self._held_when_counted].sum())
-        self._scores = self._scores * 0.5 ** (reads / (_HALF_LIFE * len(uses))) + uses
+        self._scores = self._scores * 0.5 ** (reads / (HALF_LIFE * len(uses))) + uses
 
     def _choose_moves(self) -> tuple[np.ndarray, np.ndarray]:
         """The slots of the least used residents, and the clearly more used experts that take them."""

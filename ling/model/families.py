@@ -1,10 +1,12 @@
 """How each supported architecture spells its `config.json`."""
 
 import math
+from collections.abc import Container
+from dataclasses import replace
 from typing import Any
 
 from ling.model.config import GRANITE, LING, LLAMA, Llama3Rope, ModelConfig, ModelError, Yarn, yarn_attention_factor
-from ling.model.schemes import stored_scheme
+from ling.model.stored_formats import stored_formats
 
 Raw = dict[str, Any]
 
@@ -20,7 +22,7 @@ _FIXED = {
 }
 
 
-def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
+def parse_config(raw: Raw, generation: Raw, tensor_names: Container[str]) -> ModelConfig:
     names = raw.get("architectures")
     architecture = names[0] if isinstance(names, list) and names else None
     if not isinstance(architecture, str) or architecture not in _FAMILIES:
@@ -55,10 +57,11 @@ def parse_config(raw: Raw, generation: Raw) -> ModelConfig:
         "stop_tokens": _stop_tokens(raw, generation),
         "tied_head": bool(raw.get("tie_word_embeddings")),
         "stored_dtype": str(raw.get("dtype") or raw.get("torch_dtype") or "bfloat16"),
-        "stored_formats": stored_scheme(raw.get("quantization_config")),
     }
     config = ModelConfig(**fields | _FAMILIES[architecture](rope, fields))
     _check_consistent(config)
+    if described := raw.get("quantization_config"):
+        return replace(config, stored_formats=stored_formats(described, config, tensor_names))
     return config
 
 

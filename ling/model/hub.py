@@ -5,7 +5,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ling.model.config import ModelConfig, ModelError
+from ling.model.config import INDEX, ModelConfig, ModelError
 
 # Never a checkpoint's own code, pickles, or copies of the weights in other formats.
 SMALL_FILES = [
@@ -17,7 +17,7 @@ SMALL_FILES = [
     "chat_template.*",
     "LICENSE*",
 ]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_WEIGHT_FILES = ["model*.safetensors"]
 _QUIET_SECONDS = 2
 
 
@@ -37,7 +37,7 @@ def find_model(name: str | Path, weights: bool = True) -> Path:
     folder = _local_folder(name)
     if folder is None:
         read_config(name)  # refuses an unsupported model before the long download
-        folder = _download(str(name), SMALL_FILES + (_WEIGHT_FILES if weights else []))
+        folder = _download(str(name), [*SMALL_FILES, INDEX, *(_WEIGHT_FILES if weights else [])])
     return folder
 
 

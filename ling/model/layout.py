@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
-
-from torch import Tensor
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from ling.model.config import GRANITE, LING, Format, Formats, ModelConfig
+
+if TYPE_CHECKING:  # reading a config needs no torch
+    from torch import Tensor
 
 # "inner" matrices read the residual stream; "outer" ones write to it.
 Role = Literal["embedding", "head", "norm", "inner", "outer", "router", "bias"]
@@ -48,7 +49,7 @@ class Span:
 
 
 class Source(Protocol):
-    def read(self, spans: Sequence[Span]) -> tuple[Tensor, Tensor | None]:
+    def read(self, spans: Sequence[Span]) -> "tuple[Tensor, Tensor | None]":
         """The spans' rows, one after another, on the device: plain weights and None, or codes and scales."""
 
 

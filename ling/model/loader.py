@@ -2,11 +2,12 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +15,7 @@ from tqdm import tqdm
 
 from ling.model.checkpoint import Checkpoint
 from ling.model.config import GATE_RUN, TILE_ROWS, Format, Formats, ModelConfig, Shard
+from ling.model.disk_experts import DiskExperts, ExpertCache
 from ling.model.expert_store import ExpertStore, pinned_like
 from ling.model.importance import column_importance
 from ling.model.layout import Layout, MlpLayout, Source, Span, Stored
@@ -28,6 +30,7 @@ _PIECE_WEIGHTS = {"cuda": 2**25, "cpu": 2**21}  # read and converted at once by 
 _MOST_THREADS = 8
 
 Run = tuple[Span, ...]  # consecutive rows of a matrix: one span, or a gate's and an up's to interleave
+Place = Callable[[Tensor], Tensor] | None  # allocates the like of a meta tensor; None allocates on the device
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class _Plan:
         self.config, self.shard, self.device, self.dtype = config, shard, device, dtype
         self.pieces: list[_Piece] = []
 
-    def weights(self, layout: Layout, formats: Formats, host_experts: bool = False) -> Weights:
+    def weights(self, layout: Layout, formats: Formats, place_experts: Place = None) -> Weights:
         c, shard = self.config, self.shard
         layers = [layout.layers[index] for index in shard.layers]
         dense, moe = layers[: len(shard.dense_layers)], layers[len(shard.dense_layers) :]
@@ -95,23 +98,23 @@ class _Plan:
             router_bias=self.tensor((len(moe), c.experts), biases, torch.float32) if biases else None,
             shared=self.mlp((len(moe),), formats.shared, [at.mlp for at in moe if at.mlp], shard.shared_width),
             experts=self.mlp(
-                (len(moe), len(shard.experts)), formats.experts, experts, shard.expert_width, host_experts
+                (len(moe), len(shard.experts)), formats.experts, experts, shard.expert_width, place_experts
             ),
             final_norm=self.tensor((c.hidden,), [layout.final_norm]),
             head=head,
         )
 
     def mlp(
-        self, leading: tuple[int, ...], held: Format | None, mlps: list[MlpLayout], width: range, host: bool = False
+        self, leading: tuple[int, ...], held: Format | None, mlps: list[MlpLayout], width: range, place: Place = None
     ) -> Mlp | None:
         if not mlps:
             return None
         hidden = self.config.hidden
         return Mlp(
             self.matrix(
-                (*leading, 2 * len(width), hidden), held, [(m.gate[width], m.up[width]) for m in mlps], None, host
+                (*leading, 2 * len(width), hidden), held, [(m.gate[width], m.up[width]) for m in mlps], None, place
             ),
-            self.matrix((*leading, hidden, len(width)), held, [(m.down,) for m in mlps], width, host),
+            self.matrix((*leading, hidden, len(width)), held, [(m.down,) for m in mlps], width, place),
         )
 
     def tensor(self, shape: tuple[int, ...], spans: list[Span], dtype: torch.dtype | None = None) -> Tensor:
@@ -125,11 +128,11 @@ class _Plan:
         held: Format | None,
         runs: Sequence[Run],
         columns: range | None = None,
-        host: bool = False,
+        place: Place = None,
     ) -> Matrix:
-        matrix = Matrix.empty(shape, BITS[held], self.dtype, "meta" if host else self.device, held == "fp8")
-        if host:
-            matrix = matrix.map(pinned_like)
+        matrix = Matrix.empty(shape, BITS[held], self.dtype, "meta" if place else self.device, held == "fp8")
+        if place:
+            matrix = matrix.map(place)
         self._add_pieces(matrix, runs, columns or range(shape[-1]))
         return matrix
 
@@ -163,6 +166,20 @@ def _batches(runs: Sequence[Run], most_rows: int) -> Iterator[list[Run]]:
             yield batch
 
 
+def _fill(
+    pieces: list[_Piece], source: Source, importance: dict[Stored | None, Tensor], threads: int, quiet: bool
+) -> None:
+    total = sum(piece.target.nbytes for piece in pieces)
+    with (
+        ThreadPoolExecutor(threads, "load") as pool,
+        tqdm(
+            desc="Loading weights", total=total, unit="B", unit_scale=True, delay=1, mininterval=1, disable=quiet
+        ) as bar,
+    ):
+        for size in pool.map(lambda piece: piece.fill(source, importance), pieces):
+            bar.update(size)
+
+
 def empty_weights(
     config: ModelConfig, shard: Shard, quantize: Format | None = None, dtype: torch.dtype = torch.bfloat16
 ) -> Weights:
@@ -182,7 +199,7 @@ def load_weights(
 ) -> Weights:
     """`folder` is not read for random weights. A quantised checkpoint stays as it is.
 
-    `expert_memory` bounds the bytes of routed experts on the device.
+    `expert_memory` bounds the bytes of routed experts on the device. The rest stay in RAM, or on disk.
     """
     device = torch.device(device)
     if device.type == "cuda" and device.index is None:
@@ -194,25 +211,32 @@ def load_weights(
     importance = column_importance(source, layout)
     plan = _Plan(config, shard, device, dtype)
     slots = resident_experts(config, shard, dtype.itemsize, quantize, expert_memory)
+    elsewhere = pinned_like if device.type == "cuda" else torch.empty_like  # on a CPU, experts stay as shapes
     with torch.inference_mode(False):  # which is a setting of one thread
-        weights = plan.weights(layout, formats, slots is not None and device.type == "cuda")
+        weights = plan.weights(layout, formats, None if slots is None else elsewhere)
     if device.type == "cuda":
         threads = 1 if random else min(_MOST_THREADS, os.cpu_count() or 1)  # drawing only queues launches
     else:
         threads = min(_MOST_THREADS, torch.get_num_threads())
-    total = sum(piece.target.nbytes for piece in plan.pieces)
-    quiet = shard.rank > 0 or shard.layers.start > 0
-    with (
-        ThreadPoolExecutor(threads, "load") as pool,
-        tqdm(
-            desc="Loading weights", total=total, unit="B", unit_scale=True, delay=1, mininterval=1, disable=quiet
-        ) as bar,
-    ):
-        for size in pool.map(lambda piece: piece.fill(source, importance), plan.pieces):
-            bar.update(size)
+    _fill(plan.pieces, source, importance, threads, quiet=shard.rank > 0 or shard.layers.start > 0)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         torch.cuda.empty_cache()  # the scratch becomes room for the KV cache
-        if slots is not None and weights.experts:
-            weights = replace(weights, expert_store=ExpertStore(weights.experts, slots, device))
-    return weights
+    if slots is None or weights.experts is None:
+        return weights
+    if device.type == "cuda":
+        with torch.inference_mode(False):
+            return replace(weights, expert_store=ExpertStore(weights.experts, slots, device))
+    experts = [layout.layers[layer].experts[index] for layer in shard.moe_layers for index in shard.experts]
+
+    def read_expert(number: int) -> Mlp:
+        plan = _Plan(config, shard, device, dtype)
+        expert = plan.mlp((), formats.experts, [experts[number]], shard.expert_width)
+        for piece in plan.pieces:
+            piece.fill(source, importance)
+        assert expert
+        return expert
+
+    cache, numbers = ExpertCache(read_expert, len(experts), slots), np.arange(len(experts))
+    stack = DiskExperts(weights.experts.gate_up, weights.experts.down, cache, numbers.reshape(-1, len(shard.experts)))
+    return replace(weights, experts=stack, expert_cache=cache)

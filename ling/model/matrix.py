@@ -113,7 +113,7 @@ class Matrix:
         ordered = scales.reshape(-1, 2, 8, columns // TILE_COLUMNS, TILE_COLUMNS // GROUP_COLUMNS[self.bits])
         ordered = ordered.permute(0, 3, 2, 4, 1)
         if self.floating:
-            ordered = ordered[:, :, :2].contiguous()  # two rows' worth of each half's one scale
+            ordered = ordered[:, :, :1].expand(-1, -1, 2, -1, -1)  # the first row's of each half, twice
         self.scales.view(ordered.shape).copy_(ordered)
 
     def dequantize(self) -> Tensor:

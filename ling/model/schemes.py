@@ -1,4 +1,4 @@
-"""The two quantisation schemes, and how a compressed-tensors `quantization_config` describes them."""
+"""The formats of quantised matrices, and the `quantization_config` that `ling convert` writes."""
 
 from typing import Any
 
@@ -7,8 +7,15 @@ from ling.model.config import Format, Formats, ModelConfig, ModelError, Quantize
 UNQUANTIZED = 16  # `bits` of a matrix in any floating-point type
 GROUP_COLUMNS = {4: 32, 8: 64}  # columns that share a scale, by bits
 FP8_SCALE_ROWS = 8  # rows that share an FP8 scale in memory
+FP8_BLOCK = 128  # rows and columns that share one in a checkpoint
+CONVERTED_VERSION = 1
 BITS: dict[Format | None, int] = {None: UNQUANTIZED, "int4": 4, "int8": 8, "fp8": 8}
 _CONVERTED: dict[Quantize, Formats] = {"int8": Formats.of("int8", "int8"), "int4": Formats.of("int4", "int8")}
+
+
+def scale_suffix(held: Format) -> str:
+    """What follows a weight's name in that of its scales."""
+    return "_scale_inv" if held == "fp8" else "_scale"
 
 
 def matrix_formats(config: ModelConfig, quantize: Format | None) -> Formats:
@@ -42,18 +49,5 @@ def describe_scheme(quantize: Quantize) -> dict[str, Any]:
         "quantization_status": "compressed",
         "config_groups": {"layers": group(["Linear", "re:.*put_linear$"], body), "head": group(["lm_head"], head)},
         "ignore": [r"re:.*\.mlp\.gate$", r"re:.*\.router\.layer$"],
-        "ling_format_version": 1,
+        "ling_format_version": CONVERTED_VERSION,
     }
-
-
-def stored_scheme(described: object) -> Formats:
-    if not described:
-        return Formats()
-    for quantize, formats in _CONVERTED.items():
-        if described == describe_scheme(quantize):
-            return formats
-    method = described.get("quant_method") if isinstance(described, dict) else described
-    raise ModelError(
-        f"this checkpoint's quantisation ({method}) is not one that this version of `ling convert` writes. "
-        "Use the unquantised checkpoint with --quantize int4 or int8."
-    )

@@ -15,10 +15,12 @@ from ling.model.tokens import Tokens
 class Reader:
     """Holds the KV cache of up to `capacity` positions."""
 
-    def __init__(self, decoder: Decoder, capacity: int) -> None:
+    def __init__(self, decoder: Decoder, capacity: int, cache_dtype: torch.dtype | None = None) -> None:
         self.decoder, self.length = decoder, 0
         like, blocks = decoder.weights.embedding, math.ceil(capacity / BLOCK_TOKENS)
-        self.cache = allocate_kv_cache(decoder.config, decoder.shard, 1 + blocks, like.device, like.dtype)
+        self.cache = allocate_kv_cache(
+            decoder.config, decoder.shard, 1 + blocks, like.device, cache_dtype or like.dtype
+        )
         self._table = list(range(1, 1 + blocks))
 
     def read(self, ids: Sequence[int]) -> Tensor:

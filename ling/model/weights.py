@@ -14,6 +14,7 @@ from torch import Tensor
 from ling.model.matrix import Matrix
 
 if TYPE_CHECKING:
+    from ling.model.disk_experts import ExpertCache
     from ling.model.expert_store import ExpertStore
 
 
@@ -52,11 +53,13 @@ class Weights:
     final_norm: Tensor  # [hidden]
     head: Matrix  # [this rank's share of the vocabulary, padded with zero rows to a multiple of 16, hidden]
     expert_store: "ExpertStore | None" = None  # if set, `experts` is in host memory, and this says where to read each
+    expert_cache: "ExpertCache | None" = None  # if set, `experts` is on disk, and is read through this
 
     @property
     def expert_hits(self) -> tuple[int, int] | None:
         """Running counts of the reads that found their expert resident, and of all. None if every expert is."""
-        return (self.expert_store.hits, self.expert_store.reads) if self.expert_store else None
+        counts = self.expert_store or self.expert_cache
+        return (counts.hits, counts.reads) if counts else None
 
     def to(self, device: torch.device | str) -> "Weights":
         parts = {field.name: getattr(self, field.name) for field in fields(self)}

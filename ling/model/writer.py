@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from ling.model.checkpoint import INDEX
+from ling.model.config import INDEX
 from ling.model.layout import Stored
 
 FILE_WEIGHTS = 2**29  # a file's tensors are in memory together

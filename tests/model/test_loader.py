@@ -4,8 +4,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ling.model.checkpoint import INDEX, Checkpoint
-from ling.model.config import ModelConfig, ModelError, Shard
+from ling.model.checkpoint import Checkpoint
+from ling.model.config import INDEX, ModelConfig, ModelError, Shard
 from ling.model.importance import MOST_IMPORTANT, column_importance
 from ling.model.layout import Layout
 from ling.model.loader import empty_weights, load_weights
