@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ling.batch import SAMPLING, Admission, Batch
+from ling.batch import SAMPLING, Admission, Batch, Transfers
 from ling.cache import KVCacheManager
 from ling.mesh import Mesh
 from ling.settings import get_args
@@ -24,16 +24,24 @@ class ControlMessageType(IntEnum):
     NORMAL = 0  # launch the batch
     KEEPALIVE = 1  # finish earlier launches, then meet at a barrier
     EXIT = 2  # the same, then leave
+    PIN = 3  # the same as KEEPALIVE, saving or removing a pin's file before the barrier
+
+
+@dataclass(frozen=True)
+class Pin:
+    keys: np.ndarray  # of the prompt's blocks, joined, as int32
+    blocks: np.ndarray  # empty for a prompt that is no longer pinned
 
 
 @dataclass(frozen=True)
 class ControlInfo:
     message: ControlMessageType
     batch: Batch | None = None
+    pin: Pin | None = None
 
     def pack(self) -> np.ndarray:
         """The words [their count, message, number of arrays, each array's length, each array's contents]."""
-        arrays = [] if self.batch is None else _batch_arrays(self.batch)
+        arrays = _batch_arrays(self.batch) if self.batch else [self.pin.keys, self.pin.blocks] if self.pin else []
         words = [array.reshape(-1).view(np.int32) for array in arrays]
         sizes = [len(part) for part in words]
         header = [3 + len(sizes) + sum(sizes), self.message, len(sizes), *sizes]
@@ -47,6 +55,8 @@ class ControlInfo:
             arrays.append(words[start : start + size])
             start += size
         assert start == total
+        if message == ControlMessageType.PIN:
+            return cls(ControlMessageType.PIN, pin=Pin(*arrays))
         return cls(ControlMessageType(message), _batch_from(arrays) if arrays else None)
 
 
@@ -77,12 +87,14 @@ def _batch_arrays(batch: Batch) -> list[np.ndarray]:
         np.array([batch.decoding, *(admission.slot for admission in batch.admissions)], np.int32),
         *(batch.tokens, batch.lengths, batch.positions, batch.block_tables, batch.slots, batch.budgets, batch.sampling),
         *(absent if optional is None else optional for optional in (batch.masks, batch.scored)),
+        *((batch.transfers.spills, batch.transfers.fetches) if batch.transfers else (absent, absent)),
         *(getattr(admission, name) for admission in batch.admissions for name in _ADMISSION_ARRAYS),
     ]
 
 
 def _batch_from(arrays: list[np.ndarray]) -> Batch:
     head, tokens, lengths, positions, block_tables, slots, budgets, sampling, masks, scored, *rest = arrays
+    spills, fetches, *rest = rest
     decoding, *admitted = head.tolist()
     rows, parts = len(slots), iter(rest)
     admissions = []
@@ -102,4 +114,5 @@ def _batch_from(arrays: list[np.ndarray]) -> Batch:
         admissions=admissions,
         masks=masks.reshape(rows, -1) if masks.size else None,
         scored=scored.reshape(rows, -1) if scored.size else None,
+        transfers=Transfers(spills.reshape(-1, 2), fetches.reshape(-1, 2)) if spills.size or fetches.size else None,
     )

@@ -26,10 +26,10 @@ PYTHON = (sys.executable, "chat_server.py")
 GUNICORN = (sys.executable, "-m", "gunicorn", "-c", "launch/gunicorn.conf.py", "chat_server:app")
 
 
-def memory_for_cache(folder, tokens, max_batch_size):
-    """The --memory-limit, in bytes, that leaves one float32 rank a KV cache of `tokens`."""
+def memory_for_cache(folder, tokens, max_batch_size, tp=1):
+    """The --memory-limit, in bytes, that leaves each float32 rank a KV cache of `tokens`."""
     config = ModelConfig.from_folder(folder)
-    shard = Shard.of(config)
+    shard = Shard.of(config, tp, tp)
     taken = weight_bytes(config, shard, 4) + budget.slot_bytes(config, max_batch_size) + budget.CPU_RUNTIME_BYTES
     return taken + (tokens // BLOCK_TOKENS + 1) * kv_block_bytes(config, shard, 4)
 

@@ -5,11 +5,13 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ling.api.errors import log
+from ling.batch import BLOCK_TOKENS
 from ling.engine.engine import Engine
 from ling.engine.stats import Stats
 
@@ -28,6 +30,18 @@ class Histogram:
     def observe(self, seconds: float, times: int = 1) -> None:
         self.counts[bisect_left(_BOUNDS, seconds)] += times
         self.total += seconds * times
+
+
+def _expert_figures(stats: Stats) -> Iterator[tuple[Any, str, str, float]]:
+    """Those that the runner reports."""
+    if stats.distinct_experts is not None:
+        help = "Routed experts that the mean layer read in the latest decode step."
+        yield GaugeMetricFamily, "distinct_experts_per_layer", help, stats.distinct_experts
+    if stats.expert_hits:
+        hits, reads = stats.expert_hits
+        yield CounterMetricFamily, "expert_reads", "Reads of routed experts.", reads
+        yield CounterMetricFamily, "expert_hits", "Those that were in --expert-memory.", hits
+        yield GaugeMetricFamily, "expert_hit_rate", "Hits over reads since the start, 0 to 1.", hits / max(reads, 1)
 
 
 class Metrics(Collector):
@@ -53,21 +67,22 @@ class Metrics(Collector):
             (GaugeMetricFamily, "num_requests_running", "Requests in the batch.", stats.running),
             (GaugeMetricFamily, "num_requests_waiting", "Requests in the queue.", stats.waiting),
             (GaugeMetricFamily, "kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1.", stats.kv_cache_usage),
+            (GaugeMetricFamily, "kv_cache_tokens", "Room in the KV cache.", stats.blocks_total * BLOCK_TOKENS),
+            (GaugeMetricFamily, "host_cache_tokens", "Room in its host tier.", stats.host_blocks_total * BLOCK_TOKENS),
             (CounterMetricFamily, "prompt_tokens", "Prompt tokens, cached ones included.", stats.prompt_tokens),
             (CounterMetricFamily, "generation_tokens", "Tokens generated.", stats.generation_tokens),
             (CounterMetricFamily, "prefix_cache_queries", "Tokens looked up in the cache.", stats.prefix_cache_queries),
             (CounterMetricFamily, "prefix_cache_hits", "Tokens found in the cache.", stats.prefix_cache_hits),
             (CounterMetricFamily, "num_preemptions", "Requests paused for lack of cache.", stats.preemptions),
+            (CounterMetricFamily, "host_cache_hits", "Tokens restored from the host tier.", stats.host_cache_hits),
+            (CounterMetricFamily, "spec_decode_num_drafts", "Drafts verified.", stats.drafts),
+            (CounterMetricFamily, "spec_decode_num_draft_tokens", "Tokens drafted.", stats.draft_tokens),
+            (CounterMetricFamily, "spec_decode_num_accepted_tokens", "Drafted tokens accepted.", stats.accepted_tokens),
+            *_expert_figures(stats),
         ):
             family = kind(f"ling:{name}", help, labels=["model_name"])
             family.add_metric([model], value)
             yield family
-
-        if stats.distinct_experts is not None:
-            help = "Routed experts that the mean layer read in the latest decode step."
-            experts = GaugeMetricFamily("ling:distinct_experts_per_layer", help, labels=["model_name"])
-            experts.add_metric([model], stats.distinct_experts)
-            yield experts
 
         ended = CounterMetricFamily(
             "ling:request_success", "Choices finished.", labels=["model_name", "finished_reason"]

@@ -15,11 +15,12 @@ class Limits:
     quantize: Quantize | None
     bytes_per_second: float
     flops: float
+    int8_cache: bool = False
 
     def seconds(self, rows: int, new_tokens: int, context: int) -> float:
         """For one pass in which each row computes the last `new_tokens` of its `context` and samples once."""
         c, shard, tokens = self.config, Shard.of(self.config), rows * new_tokens
-        cache = rows * context * kv_block_bytes(c, shard, _ITEMSIZE) / BLOCK_TOKENS
+        cache = rows * context * kv_block_bytes(c, shard, 1 if self.int8_cache else _ITEMSIZE) / BLOCK_TOKENS
         head = c.vocab_size * c.hidden
         body = parameter_count(c, active=True) - head * (1 if c.tied_head else 2)
         attention = 2 * c.layers * c.heads * c.head_dim * (context - (new_tokens - 1) / 2)

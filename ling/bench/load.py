@@ -1,21 +1,30 @@
-"""The loads. Each method is one run, with prompts that the server has never seen."""
+"""The loads. A coroutine is one run, and a generator a series of them. The server has never seen their prompts."""
 
 import asyncio
 import random
 import re
+from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
-from statistics import fmean
+from itertools import cycle
+from statistics import fmean, median
 from time import perf_counter
 
 import numpy as np
 
+from ling.batch import BLOCK_TOKENS
 from ling.bench.trace import Trace, Unmeasurable, all_decoding, decode_rate
-from ling.client import COMPLETIONS, Client, Json, ServerError, streamed
+from ling.client import CHAT, COMPLETIONS, Client, Json, ServerError, streamed
 
 GREEDY = {"temperature": 0}
 SAMPLED = {"temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.05}
 MIXED_PROMPTS, MIXED_ANSWERS = (50, 4000), (32, 256)
-_EXPERTS_GAUGE = re.compile(r"^ling:distinct_experts_per_layer\b.* (\S+)$", re.MULTILINE)
+_RECORD = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "count": {"type": "integer"}},
+    "required": ["name", "count"],
+    "additionalProperties": False,
+}
+_METRIC = re.compile(r"^ling:(\w+).* (\S+)$", re.MULTILINE)
 _GAUGE_SECONDS = 0.1
 
 Figures = dict[str, float]
@@ -39,11 +48,13 @@ class Load:
     async def _connect(self, count: int) -> None:
         await asyncio.gather(*(self._client.text("/v1/models") for _ in range(count)))
 
-    async def _stream(self, body: bytes, trace: Trace | None = None, delay: float = 0) -> Trace:
+    async def _stream(
+        self, body: bytes, trace: Trace | None = None, delay: float = 0, path: str = COMPLETIONS
+    ) -> Trace:
         await asyncio.sleep(delay)
         trace, count = trace or Trace(), 0
         trace.sent = perf_counter()
-        async with aclosing(self._client.events(COMPLETIONS, body)) as events:
+        async with aclosing(self._client.events(path, body)) as events:
             async for event in events:
                 usage = event.get("usage") or {}
                 trace.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
@@ -55,22 +66,29 @@ class Load:
             raise Unmeasurable("the server sent no tokens")
         return trace
 
-    async def _watch_experts(self, traces: list[Trace], readings: list[tuple[float, float]]) -> None:
+    async def _metrics(self) -> Figures:
         with suppress(ServerError):  # a proxy may keep /metrics to itself
-            while self._model.get("owned_by") == "ling":
-                await asyncio.sleep(_GAUGE_SECONDS)
-                if all(len(trace.times) > 1 for trace in traces):
-                    found = _EXPERTS_GAUGE.findall(await self._client.text("/metrics"))
-                    readings += [(perf_counter(), float(value)) for value in found]
+            if self._model.get("owned_by") == "ling":
+                return {name: float(value) for name, value in _METRIC.findall(await self._client.text("/metrics"))}
+        return {}
+
+    async def _watch_experts(self, traces: list[Trace], readings: list[tuple[float, float]]) -> None:
+        while True:
+            await asyncio.sleep(_GAUGE_SECONDS)
+            decoding = all(len(trace.times) > 1 for trace in traces)
+            if decoding and (experts := (await self._metrics()).get("distinct_experts_per_layer")):
+                readings.append((perf_counter(), experts))
 
     async def warm_up(self) -> None:
         await self._stream(self._body(self._prompt(16), 4))
 
     async def decode(self, rows: int, prompt: int, tokens: int, sampling: Json = GREEDY) -> Figures:
         bodies = [self._body(self._prompt(prompt), tokens, sampling) for _ in range(rows)]
-        traces = [Trace() for _ in bodies]
+        return await self._decode(bodies, [Trace() for _ in bodies])
+
+    async def _decode(self, bodies: list[bytes], traces: list[Trace]) -> Figures:
         readings: list[tuple[float, float]] = []
-        await self._connect(rows + 1)
+        await self._connect(len(bodies) + 1)
         watcher = asyncio.create_task(self._watch_experts(traces, readings))
         try:
             await asyncio.gather(*map(self._stream, bodies, traces))
@@ -78,6 +96,45 @@ class Load:
             watcher.cancel()
         experts = [value for time, value in readings if time <= all_decoding(traces)[1]]
         return {"value": decode_rate(traces)} | ({"experts": fmean(experts)} if experts else {})
+
+    async def long(self, context: int, tokens: int) -> AsyncIterator[Figures]:
+        """The prompt is read once, which gives the first token's time. Later runs find it cached."""
+        prompt = context - tokens // 2
+        if context <= (most := self._model.get("max_model_len") or 0):
+            prompt = min(prompt, most - tokens)
+        body, trace = self._body(self._prompt(prompt := max(1, prompt)), tokens), Trace()
+        figures = await self._decode([body], [trace])
+        yield figures | {"prompt_tokens": prompt, "first_token_ms": 1000 * trace.first_token_seconds}
+        while True:
+            yield await self._decode([body], [Trace()])
+
+    async def constrained(self, tokens: int) -> Figures:
+        """The schema asks for more records than there are tokens for, so even random weights never finish."""
+        schema = {"type": "array", "items": _RECORD, "minItems": tokens // 4 + 1}
+        held = {"response_format": {"type": "json_schema", "json_schema": {"name": "stock", "schema": schema}}}
+        messages = [{"role": "user", "content": f"List what shop {self._random.integers(10**9)} stocks, as JSON."}]
+        request = {"model": self._model["id"], "messages": messages, "max_tokens": tokens, "ignore_eos": True} | GREEDY
+        try:
+            free, bound = [await self._stream(streamed(body), path=CHAT) for body in (request, request | held)]
+        except ServerError as error:
+            if error.status == 400:
+                raise Unmeasurable(str(error)) from None
+            raise
+        return {"value": decode_rate([bound]), "free": decode_rate([free])}
+
+    async def restored(self, prefix: int, new: int) -> AsyncIterator[Figures]:
+        """Prompts take turns in a cache that is too small for them, so each evicts another as it comes back."""
+        metrics = await self._metrics()
+        if metrics.get("host_cache_tokens", 0) < 4 * prefix:
+            raise Unmeasurable(f"it needs a ling server whose --host-cache holds {4 * prefix:,} tokens")
+        prompts = [self._prompt(prefix) for _ in range(int(metrics["kv_cache_tokens"]) // prefix + 2)]
+        computed = median([(await self._stream(self._body(prompt, 1))).first_token_seconds for prompt in prompts])
+        for prompt in cycle(prompts):
+            before = (await self._metrics())["host_cache_hits_total"]
+            trace = await self._stream(self._body(prompt + self._prompt(new), 1))
+            if (await self._metrics())["host_cache_hits_total"] - before <= prefix - BLOCK_TOKENS:
+                raise Unmeasurable("the prefix did not come from the host tier")
+            yield {"value": 1000 * trace.first_token_seconds, "computed_ms": 1000 * computed}
 
     async def first_token(self, length: int) -> Figures:
         return {"value": 1000 * (await self._stream(self._body(self._prompt(length), 1))).first_token_seconds}

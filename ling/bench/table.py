@@ -10,11 +10,17 @@ from ling.bench.load import SAMPLED, Figures, Load
 from ling.bench.trace import Unmeasurable
 from ling.client import Json
 
-KINDS = ("decode", "long", "sampled", "prompt", "first", "cached", "pause", "mixed")
+KINDS = ("decode", "long", "sampled", "schema", "prompt", "first", "cached", "restored", "pause", "mixed")
 RATE, TIME = "tok/s", "ms"
 _COLUMNS = "{:<42}{:>9} {:<6}{:>19}{:>10}{:>7}{:>9}"
 HEADING = _COLUMNS.format("", "Median", "", "Range", "Limit", "Share", "Experts")
 _SHORT_PROMPT, _NEW_TOKENS = 128, 32
+_BESIDE = {  # figures that are shown under their line
+    "first_token_ms": ("first token, prompt of {prompt_tokens:,}, once", TIME),
+    "free": ("the same request without it", RATE),
+    "computed_ms": ("computing the prefix instead", TIME),
+    "prompt_tokens_per_second": ("prompts", RATE),
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +28,8 @@ class Sizes:
     rows: tuple[int, ...] = (1, 8, 16, 64)
     prompt: int = 800
     tokens: int = 448
-    long_context: int = 16384
-    prompts: tuple[int, ...] = (2048, 8192)  # the longest also serves the cached and pause lines
+    long_context: tuple[int, ...] = (16384,)
+    prompts: tuple[int, ...] = (2048, 8192)  # the longest also serves the cached, restored and pause lines
     requests: int = 200
     rate: float = 20.0
 
@@ -47,11 +53,16 @@ def list_lines(load: Load, sizes: Sizes) -> list[Line]:
     cached, mixed = partial(load.cached, longest, new), partial(load.mixed, sizes.requests, sizes.rate)
     return [
         *(decode("decode", "", rows, sizes.prompt) for rows in sizes.rows),
-        decode("long", f", context {sizes.long_context:,}", 1, max(1, sizes.long_context - sizes.tokens // 2)),
+        *(
+            Line("long", f"decode, 1 row, context {n:,}", RATE, load.long(n, sizes.tokens).__anext__, (1, 1, n))
+            for n in sizes.long_context
+        ),
         decode("sampled", ", sampled", 1, sizes.prompt, sampling=SAMPLED),
+        Line("schema", "decode, 1 row, held to a JSON schema", RATE, partial(load.constrained, sizes.tokens)),
         *(Line("prompt", f"prompt of {n:,}", RATE, partial(load.prompt_rate, n), (1, n, n)) for n in sizes.prompts),
         Line("first", f"first token, prompt of {short}", TIME, partial(load.first_token, short), (1, short, short)),
         Line("cached", f"first token, {longest:,} cached + {new} new", TIME, cached, (1, new, longest + new)),
+        Line("restored", f"first token, {longest:,} restored + {new} new", TIME, load.restored(longest, new).__anext__),
         Line("pause", f"longest pause during a prompt of {longest:,}", TIME, partial(load.pause, longest)),
         Line("mixed", f"mixed, {sizes.requests} requests at {sizes.rate:g} a second", RATE, mixed),
     ]
@@ -85,8 +96,10 @@ def describe(result: Json) -> str:
     lines = [_COLUMNS.format(result["name"], *cells)]
     if result["kind"] == "cached":
         lines.append(f"  the server reported {result['cached_tokens']:,.0f} cached tokens")
+    for name, (label, unit) in _BESIDE.items():
+        if name in result:
+            lines.append(f"  {label.format(**result):<40}{_figure(result[name]):>9} {unit}")
     if result["kind"] == "mixed":
-        lines.append(f"  {'prompts':<40}{_figure(result['prompt_tokens_per_second']):>9} {RATE}")
         for name in ("first_token", "between_tokens"):
             middle, tail = result[f"{name}_median_ms"], result[f"{name}_p99_ms"]
             lines.append(f"  {name.replace('_', ' '):<40}{middle:>9,.2f} ms     99th percentile {tail:,.2f} ms")

@@ -1,3 +1,3 @@
-from ling.cache.manager import BlockTable, KVCacheManager
+from ling.cache.manager import ON_HOST, BlockTable, KVCacheManager
 
-__all__ = ["BlockTable", "KVCacheManager"]
+__all__ = ["ON_HOST", "BlockTable", "KVCacheManager"]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ling.batch import Transfers
+from ling.model.expert_store import pinned_like
 
 # Staging on the device. Spills up to this size, 8K tokens of Ling-mini-2.0, leave while the batch is computed.
 _OUTGOING_BYTES = 384 * 2**20
@@ -52,15 +53,13 @@ class HostTier:
         if not size:
             return
         self._blocks = blocks = Blocks(cache)
-        self._pool = blocks.empty_pages(size, "cpu")
+        self._pool = pinned_like(blocks.empty_pages(size, "meta")) if cache.is_cuda else blocks.empty_pages(size, "cpu")
         self._outgoing = blocks.empty_pages(
             min(size, _OUTGOING_BYTES if cache.is_cuda else _INCOMING_BYTES), cache.device
         )
         self._incoming = blocks.empty_pages(min(size, _INCOMING_BYTES), cache.device)
         self._streams = torch.get_device_module(cache.device)  # the CPU's streams do nothing
         self._spilling = self._streams.Stream()
-        if cache.is_cuda:  # `pin_memory` would round the pool up to a power of two
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._pool.data_ptr(), self._pool.nbytes, 0))
 
     def move(self, transfers: Transfers | None) -> None:
         """Work that is queued on the current stream after this may overwrite spilled blocks and read fetched ones."""

@@ -5,6 +5,10 @@ from array import array
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from ling.cache.host_pages import HostPages
+
+ON_HOST = -1  # stands for a block that only the host tier has
+
 
 @dataclass(eq=False, slots=True)
 class BlockTable:
@@ -23,18 +27,20 @@ class KVCacheManager:
 
     A full block is named by a SHA-256 chain over the salt and every token up to its end, so any sequence with the
     same beginning finds it. A named block that nobody holds stays cached until its room is needed, oldest first.
+    It then moves to one of `host_pages`. The caller gives `host.take_transfers()` to every batch.
     """
 
-    def __init__(self, blocks: int, block_tokens: int) -> None:
+    def __init__(self, blocks: int, block_tokens: int, host_pages: int = 0) -> None:
         self.total = blocks - 1
         self.block_tokens = block_tokens
         self.enabled = True  # when off, prefixes are neither found nor kept
+        self.host = HostPages(host_pages)
+        self.pinned: dict[bytes, list[int]] = {}  # each pinned prompt's blocks, by the key of its last
         self._holders = [0] * blocks
         self._free = list(range(blocks - 1, 0, -1))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        self._pins: dict[bytes, list[int]] = {}  # by the key of the last block
         self._epoch = 0  # counts resets
 
     @property
@@ -51,17 +57,18 @@ class KVCacheManager:
 
     @property
     def pins(self) -> int:
-        return len(self._pins)
+        return len(self.pinned)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
 
     def find(self, table: BlockTable, limit: int) -> list[int]:
-        """The blocks of the longest stored prefix within the first `limit` tokens."""
+        """The blocks of the longest stored prefix within the first `limit` tokens. Some may be `ON_HOST`."""
         found = []
         if self.enabled:
             for key in self._keys(table, limit):
-                if (block := self._block_of.get(key)) is None:
+                block = self._block_of.get(key, ON_HOST)
+                if block == ON_HOST and key not in self.host.page_of:
                     break
                 found.append(block)
         return found
@@ -77,24 +84,25 @@ class KVCacheManager:
 
     def open(self, table: BlockTable, prefix: list[int], spare: int = 0) -> bool:
         """Give an empty table `prefix`, from `find`, and room for all its tokens, if `spare` blocks then remain."""
-        fresh = self.blocks_for(len(table.tokens)) - len(prefix)
+        absent = [index for index, block in enumerate(prefix) if block == ON_HOST]
+        fresh = self.blocks_for(len(table.tokens)) - len(prefix) + len(absent)
         if fresh + spare + sum(block in self._cached for block in prefix) > self.available:
             return False
-        self._hold(prefix)
+        self._hold([block for block in prefix if block != ON_HOST])
         table.blocks, table.published, table.epoch = list(prefix), len(prefix), self._epoch
+        for index in absent:
+            self.host.promise(table.keys[index])
+        for index in absent:
+            table.blocks[index] = block = self._take()
+            self.host.fetch(table.keys[index], block)
+            self._name(block, table.keys[index])
         self.grow(table, len(table.tokens))
         return True
 
     def grow(self, table: BlockTable, tokens: int) -> int:
         """Add blocks until the table has room for `tokens` or none is left. Returns the tokens it has room for."""
         for _ in range(min(self.blocks_for(tokens) - len(table.blocks), self.available)):
-            if self._free:
-                block = self._free.pop()
-            else:
-                block, _ = self._cached.popitem(last=False)
-                del self._block_of[self._key_of.pop(block)]
-            self._holders[block] = 1
-            table.blocks.append(block)
+            table.blocks.append(self._take())
         return len(table.blocks) * self.block_tokens
 
     def publish(self, table: BlockTable, computed: int) -> None:
@@ -125,17 +133,28 @@ class KVCacheManager:
         That is 0 unless all of them are stored, and all pins together take at most half of the cache.
         """
         blocks = self.find(table, len(table.tokens))
-        whole = len(blocks) == len(table.tokens) // self.block_tokens
-        if not blocks or not whole or len(set(blocks).union(*self._pins.values())) > self.total // 2:
+        whole = len(blocks) == len(table.tokens) // self.block_tokens and ON_HOST not in blocks
+        if not blocks or not whole or len(set(blocks).union(*self.pinned.values())) > self.total // 2:
             return 0
         self._hold(blocks)
         self.unpin(table)
-        self._pins[table.keys[len(blocks) - 1]] = blocks
+        self.pinned[table.keys[len(blocks) - 1]] = blocks
         return len(blocks) * self.block_tokens
+
+    def pin_saved(self, keys: list[bytes]) -> list[int]:
+        """Before any request, pin blocks of these names, for the caller to fill. Empty if there is no room."""
+        if len(self._block_of.keys() | keys) > self.total // 2:
+            return []
+        self._hold([self._block_of[key] for key in keys if key in self._block_of])
+        self.pinned[keys[-1]] = blocks = [self._block_of.get(key) or self._name(self._take(), key) for key in keys]
+        return blocks
+
+    def keys_of(self, blocks: list[int]) -> list[bytes]:
+        return [self._key_of[block] for block in blocks]
 
     def unpin(self, table: BlockTable) -> bool:
         keys = self._keys(table, len(table.tokens))
-        blocks = self._pins.pop(keys[-1], []) if keys else []
+        blocks = self.pinned.pop(keys[-1], []) if keys else []
         for block in reversed(blocks):
             self._drop(block)
         return bool(blocks)
@@ -143,18 +162,19 @@ class KVCacheManager:
     def reset(self) -> None:
         """Forget every prefix and pin. Open tables keep their blocks, and publish no more."""
         self._epoch += 1
+        self.host = HostPages(self.host.total)
         self._block_of.clear()
         self._key_of.clear()
         self._free.extend(self._cached)
         self._cached.clear()
-        while self._pins:
-            for block in self._pins.popitem()[1]:
+        while self.pinned:
+            for block in self.pinned.popitem()[1]:
                 self._drop(block)
 
     def check(self, tables: list[BlockTable]) -> None:
         """Assert that, given all open tables, each block is free, cached or held, and only one of these."""
         holders = [0] * len(self._holders)
-        for blocks in [table.blocks for table in tables] + list(self._pins.values()):
+        for blocks in [table.blocks for table in tables] + list(self.pinned.values()):
             for block in blocks:
                 holders[block] += 1
         assert holders == self._holders
@@ -182,6 +202,18 @@ class KVCacheManager:
         owner = self._block_of.setdefault(key, block)
         self._key_of[owner] = key
         return owner
+
+    def _take(self) -> int:
+        """Hold a free block, or else evict one."""
+        if self._free:
+            block = self._free.pop()
+        else:
+            block, _ = self._cached.popitem(last=False)
+            key = self._key_of.pop(block)
+            del self._block_of[key]
+            self.host.spill(key, block)
+        self._holders[block] = 1
+        return block
 
     def _hold(self, blocks: list[int]) -> None:
         for block in blocks:

@@ -5,6 +5,7 @@ Every request has its own random prompt. Decoding is timed only while all rows d
 examples:
   ling bench
   ling bench --lines decode --rows 1,2,4,32 --runs 3
+  ling bench --lines long --long-context 32768,131072
   ling bench --url http://127.0.0.1:8001 --model inclusionAI/Ling-mini-2.0 --json
 """
 
@@ -51,8 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("rows", _list_of(number(int, 1, 4096)), "row counts of the decode lines"),
         ("prompt", count, "prompt tokens of a decoding row"),
         ("tokens", number(int, 2), "tokens that a decoding row writes"),
-        ("long_context", count, "mean context of the long line"),
-        ("prompts", _list_of(count), "lengths of the prompt lines; the longest is also cached, and pauses a stream"),
+        ("long_context", _list_of(count), "mean contexts of the long lines"),
+        ("prompts", _list_of(count), "lengths of the prompt lines; the longest also serves cached, restored and pause"),
         ("requests", number(int, 1, 10_000), "of the mixed load"),
         ("rate", number(float, 0.001), "requests a second in the mixed load"),
     ):
@@ -64,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     limits.add_argument("--model", metavar="ID", help="hub id or folder whose config.json the server runs")
     limits.add_argument("--bandwidth", type=number(float, 1), default=3210, metavar="GB/S", help="(default: 3210)")
     limits.add_argument("--tflops", type=number(float, 0.001), default=798, metavar="N", help="(default: 798)")
-    limits.add_argument("--quantize", choices=("int8", "int4"), help="as the server was given it")
+    limits.add_argument("--quantize", choices=("int8", "int4"), help="(default: what a ling server reports)")
 
 
 def _limits(args: argparse.Namespace, model: Json) -> Limits | None:
@@ -78,7 +79,7 @@ def _limits(args: argparse.Namespace, model: Json) -> Limits | None:
             raise
         return None  # the server calls it by another name, or its folder is on another machine
     quantize = args.quantize or model.get("quantize") or config.stored_quantize
-    return Limits(config, quantize, args.bandwidth * 1e9, args.tflops * 1e12)
+    return Limits(config, quantize, args.bandwidth * 1e9, args.tflops * 1e12, model.get("kv_cache") == "int8")
 
 
 async def _bench(args: argparse.Namespace) -> Json:

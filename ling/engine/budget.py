@@ -28,6 +28,11 @@ def dtype_name(settings: Settings, config: ModelConfig, on_gpu: bool) -> str:
     return settings.dtype
 
 
+def cache_itemsize(settings: Settings, itemsize: int) -> int:
+    """As `kv_block_bytes` takes it, when the activations have `itemsize`."""
+    return 1 if settings.kv_cache == "int8" else itemsize
+
+
 def slot_bytes(config: ModelConfig, max_batch_size: int) -> int:
     """The sampler's marks and biases."""
     return max_batch_size * config.vocab_size * 8
@@ -39,9 +44,19 @@ def cache_blocks(limit: int, taken: int, block_bytes: int) -> int:
     if blocks < 2:
         raise SettingsError(
             f"The model does not fit: a rank needs {taken / 2**30:.2f} GiB before any KV cache, and may take "
-            f"{limit / 2**30:.2f} GiB. Raise --memory-limit, or use --quantize int4 or a larger --tp."
+            f"{limit / 2**30:.2f} GiB. Raise --memory-limit, or use --quantize int4, --expert-memory or a larger --tp."
         )
     return blocks
+
+
+def host_pages(settings: Settings, block_bytes: int, machine_bytes: int) -> int:
+    """The blocks that `--host-cache` holds."""
+    if settings.host_cache and not block_bytes <= settings.host_cache < machine_bytes:
+        raise SettingsError(
+            f"--host-cache must hold at least a block of {block_bytes / 2**10:,.0f} KiB, "
+            f"and be less than this machine's {machine_bytes / 2**30:.1f} GiB of memory."
+        )
+    return settings.host_cache // block_bytes
 
 
 def fitted_context(settings: Settings, context: int, blocks: int) -> int:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from ling.batch import BLOCK_TOKENS
-from ling.cache import KVCacheManager
 from ling.engine.errors import InvalidRequest, QueueFull, Unavailable
 from ling.engine.loading import Model
 from ling.engine.master import Master
@@ -90,14 +89,17 @@ class Engine:
             blocks_used=max(0, cache.total - free - cached),
             blocks_cached=cached,
             blocks_free=free,
+            host_blocks_total=cache.host.total,
+            host_blocks_used=len(cache.host.page_of),
             pinned_prompts=cache.pins,
             prefix_cache_enabled=cache.enabled,
             distinct_experts=master.scheduler.distinct_experts,
+            expert_hits=master.scheduler.expert_hits,
         )
 
     def reset_cache(self) -> Future[None]:
         """Forget every cached prefix and pin."""
-        return self._ask(lambda master: master.scheduler.cache.reset())
+        return self._change_pins(_uncancellable(), lambda master: master.scheduler.cache.reset())
 
     def set_cache_enabled(self, enabled: bool) -> Future[None]:
         """While it is off, prefixes are neither found nor kept. What was stored is there when it is on again."""
@@ -107,8 +109,8 @@ class Engine:
         """Compute the prompt and keep it from eviction. Gives the tokens pinned, or fails as `submit` does."""
 
         def listen(update: Update) -> None:
-            if sequence.pinned_tokens:
-                _settle(future, lambda: sequence.pinned_tokens)
+            if sequence.pinned_tokens and not update.error:
+                self._change_pins(future, lambda _: sequence.pinned_tokens, draining_too=True)
             else:
                 reason = "Pinning needs the prefix cache on, and pinned prompts may take at most half of it."
                 _settle(future, partial(_raise, update.error or InvalidRequest(reason, "prompt")))
@@ -123,7 +125,7 @@ class Engine:
     def unpin(self, prompt: list[int], cache_salt: str | None = None) -> Future[bool]:
         """Gives whether the prompt was pinned."""
         table = self._sequence(Request(prompt, SamplingParams(max_tokens=0), lambda _: None, cache_salt)).table
-        return self._ask(lambda master: master.scheduler.cache.unpin(table))
+        return self._change_pins(_uncancellable(), lambda master: master.scheduler.cache.unpin(table))
 
     def start_profile(self) -> Future[None]:
         """Fails with InvalidRequest if a profile is running."""
@@ -184,6 +186,26 @@ class Engine:
             master.commands.put(partial(_settle, future, partial(call, master)))
         return future
 
+    def _change_pins(self, future: Future[T], change: Callable[[Master], T], draining_too: bool = False) -> Future[T]:
+        """Run `change` as `_ask` does, but settle `future` only once the pin files show it.
+
+        A lost rank raises on the engine's thread, and so stops the engine.
+        """
+
+        def run() -> None:
+            result, writes = change(master), master.record_pins()
+            if writes:  # they end in order
+                writes[-1].add_done_callback(lambda _: _settle(future, partial(_once_written, writes, result)))
+            else:
+                _settle(future, lambda: result)
+
+        future.add_done_callback(self._futures.discard)
+        with self._lock:
+            master = self._master if draining_too and self._master else self._ready_master()
+            self._futures.add(future)
+            master.commands.put(run)
+        return future
+
     def _deliver(self, updates: list[tuple[Sequence, Update]]) -> None:
         with self._lock:
             updates = [pair for pair in updates if self._open.get(pair[0].request) is pair[0]]
@@ -202,11 +224,11 @@ class Engine:
 
     def _run(self) -> None:
         try:
-            runner, blocks, self.max_model_len = self._model.load()
+            runner, cache, self.max_model_len, pin_files = self._model.load()
             self._limits = Limits(self.config.vocab_size, self.max_model_len, tuple(self.tokenizer.stop_token_ids))
-            cache = KVCacheManager(blocks, BLOCK_TOKENS)
-            scheduler = Scheduler(runner, cache, self._limits, self.settings.max_batch_size, self._mesh.pp)
-            master = Master(self.settings, self._mesh, runner, scheduler, self._deliver)
+            speculate = self.settings.speculate != "off"
+            scheduler = Scheduler(runner, cache, self._limits, self.settings.max_batch_size, self._mesh.pp, speculate)
+            master = Master(self.settings, self._mesh, runner, scheduler, self._deliver, pin_files)
             with self._lock:
                 if self.state == "starting":
                     self._master, self.state = master, "ready"
@@ -249,6 +271,13 @@ def _settle(future: Future[T], call: Callable[[], T]) -> None:
             future.set_exception(error)
         else:
             future.set_result(result)
+
+
+def _once_written(writes: list[Future[None]], result: T) -> T:
+    for write in writes:
+        if error := write.exception():
+            raise Unavailable(f"The cache has changed, but --pin-dir has not: {error}")
+    return result
 
 
 def _raise(error: Exception) -> Any:

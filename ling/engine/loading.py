@@ -1,14 +1,19 @@
 """What every rank does between joining the mesh and serving."""
 
+import hashlib
 import logging
 import time
+from typing import NamedTuple
 
 import psutil
 import torch
 
 from ling.batch import BLOCK_TOKENS
+from ling.cache import KVCacheManager
+from ling.cache.pin_files import PinFiles, prepare_folder
 from ling.engine import budget
-from ling.engine.pipeline import StageRunner
+from ling.engine.pins import restore_pins
+from ling.engine.pipeline import Stage, TorchStageRunner
 from ling.engine.ranks import end_start_up, require_agreement
 from ling.engine.runner import Runner
 from ling.engine.torch_runner import TorchRunner
@@ -31,9 +36,20 @@ _SHARED_SETTINGS = (
     "max_model_len",
     "rank_timeout",
     "nccl_only",
+    "yarn",
+    "kv_cache",
+    "speculate",
+    "host_cache",
 )
 
 log = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    runner: Runner  # warm
+    cache: KVCacheManager  # only rank 0 goes on to use it
+    context: int  # that the cache holds
+    pin_files: PinFiles | None
 
 
 class Model:
@@ -46,26 +62,30 @@ class Model:
         if not settings.model and not self._on_gpu:
             log.info("There is no GPU in use, so the default model is %s instead of %s", CPU_MODEL, GPU_MODEL)
         self.folder = find_model(self.name, weights=False)
-        self.config = config = ModelConfig.from_folder(self.folder)
+        self.config = config = ModelConfig.from_folder(self.folder).with_yarn(settings.yarn)
         self.tokenizer = load_tokenizer(
             self.folder, made_up_size=config.vocab_size if settings.random_weights else None
         )
         self._token_count = min(self.tokenizer.token_count, config.vocab_size)
         facts = {"the model's config": config, "the tokenizer": self._token_count}
+        facts["--pin-dir"] = bool(settings.pin_dir and prepare_folder(settings.pin_dir))
         require_agreement(mesh, facts | {flag_name(name): getattr(settings, name) for name in _SHARED_SETTINGS})
 
         self.context = settings.max_model_len or config.max_positions
         if self.context > config.max_positions:
-            raise SettingsError(f"--max-model-len is {self.context}, but this model's is {config.max_positions}.")
+            raise SettingsError(
+                f"--max-model-len is {self.context}, but this model's is {config.max_positions}. --yarn stretches it."
+            )
         self.dtype: torch.dtype = getattr(torch, budget.dtype_name(settings, config, self._on_gpu))
         tiled = self._on_gpu or bool(settings.quantize or config.stored_quantize)
         self.shard = Shard.of(config, mesh.tp, mesh.ep, mesh.tp_rank, pp=mesh.pp, stage=mesh.stage, tiled=tiled)
-        self._block_bytes = kv_block_bytes(config, self.shard, self.dtype.itemsize)
+        self._block_bytes = kv_block_bytes(config, self.shard, budget.cache_itemsize(settings, self.dtype.itemsize))
+        self._host_pages = budget.host_pages(settings, self._block_bytes, psutil.virtual_memory().total)
         self._blocks = self._blocks_beside_weights()
         budget.fitted_context(settings, self.context, self._blocks)
 
-    def load(self) -> tuple[Runner, int, int]:
-        """On the thread that will launch: the warm runner, its blocks of KV cache, and the context that they hold."""
+    def load(self) -> Loaded:
+        """Call it on the thread that will launch."""
         settings, mesh, began = self._settings, self._mesh, time.monotonic()
         if self._on_gpu:
             torch.cuda.set_device(mesh.device)
@@ -74,12 +94,29 @@ class Model:
         log.info("Loading %s in %s on %s, with %s", self.name, precision, mesh.device, sizes)
         folder = None if settings.random_weights else find_model(self.name)
         weights = load_weights(
-            folder, self.config, self.shard, mesh.device, self.dtype, settings.quantize, settings.random_weights
+            folder,
+            self.config,
+            self.shard,
+            mesh.device,
+            self.dtype,
+            settings.quantize,
+            settings.random_weights,
+            settings.expert_memory,
         )
-        require_agreement(mesh, {"the weights": (weights.final_norm.tolist(), weights.embedding[-1].tolist())})
+        require_agreement(mesh, {"the weights": _sample(weights)})
         log.info("Loaded the weights in %.1f s", time.monotonic() - began)
 
         runner, blocks = self._runner(weights)
+        if mesh.pp > 1:
+            runner = Stage(runner, mesh, settings.rank_timeout)
+        if settings.speculate != "off" and not runner.verified_tokens:
+            log.warning("--speculate has no effect: drafts cannot be verified with %s", runner.path)
+        cache, pin_files = KVCacheManager(blocks, BLOCK_TOKENS, mesh.smallest(self._host_pages)), None
+        if cache.host.total:
+            log.info("The host tier holds %d tokens", cache.host.total * BLOCK_TOKENS)
+        if settings.pin_dir:
+            pin_files = PinFiles(settings.pin_dir, mesh.rank, self._fingerprint(weights), runner.cache)
+            restore_pins(pin_files, cache, mesh)
         context = budget.fitted_context(settings, self.context, blocks)
         if context < self.context and mesh.rank == 0:
             log.warning("The context is %d tokens, not the model's %d: raise --memory-limit", context, self.context)
@@ -88,7 +125,15 @@ class Model:
             "Ready after %.1f s: decoding with %s; the KV cache holds %d tokens in %.2f GiB",
             *(time.monotonic() - began, runner.path, (blocks - 1) * BLOCK_TOKENS, blocks * self._block_bytes / 2**30),
         )
-        return runner, blocks, context
+        return Loaded(runner, cache, context, pin_files)
+
+    def _fingerprint(self, weights: Weights) -> bytes:
+        """Of all that decides what this rank's KV cache holds. A touched file counts as another checkpoint."""
+        settings = self._settings
+        paths = [] if settings.random_weights else sorted(find_model(self.name).glob("*.safetensors"))
+        files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        precision = (self._mesh.device.type, self.dtype, settings.quantize, settings.kv_cache)
+        return hashlib.sha256(repr((self.config, self.shard, precision, files, _sample(weights))).encode()).digest()
 
     def _runner(self, weights: Weights) -> tuple[Runner, int]:
         if self._on_gpu:
@@ -97,13 +142,13 @@ class Model:
             return load_runner(self._settings, self._mesh, self.config, weights, self._token_count)
         blocks = self._mesh.smallest(self._blocks)
         decoder = Decoder(self.config, self.shard, weights, self._mesh, max_positions=self.context)
-        kind = StageRunner if self._mesh.pp > 1 else TorchRunner
+        kind = TorchStageRunner if self._mesh.pp > 1 else TorchRunner
         return kind(decoder, blocks, self._settings, self._token_count), blocks
 
     def _blocks_beside_weights(self) -> int:
         """The CPU's cache size. On a GPU it is only an upper bound, which refuses a misfit before it loads."""
         settings = self._settings
-        weights = weight_bytes(self.config, self.shard, self.dtype.itemsize, settings.quantize)
+        weights = weight_bytes(self.config, self.shard, self.dtype.itemsize, settings.quantize, settings.expert_memory)
         taken = weights + budget.slot_bytes(self.config, settings.max_batch_size)
         if self._on_gpu:
             limit = budget.gpu_limit(settings, torch.cuda.mem_get_info(self._mesh.device)[0])
@@ -111,3 +156,8 @@ class Model:
             taken += budget.CPU_RUNTIME_BYTES
             limit = budget.cpu_limit(settings, taken, psutil.virtual_memory().total)
         return budget.cache_blocks(limit, taken, self._block_bytes)
+
+
+def _sample(weights: Weights) -> object:
+    """Enough to tell most checkpoints of one shape apart, and the same on every rank."""
+    return weights.final_norm.tolist(), weights.embedding[-1].tolist()

@@ -4,12 +4,17 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+import numpy as np
+
 from ling.batch import Outcome
-from ling.chat_utils import ControlInfo, ControlMessageType, barrier, chat_synchronize_ranks
+from ling.cache.pin_files import PinFiles
+from ling.chat_utils import ControlInfo, ControlMessageType, Pin, barrier, chat_synchronize_ranks
 from ling.engine.errors import QueueTimeout
+from ling.engine.pins import record_pin
 from ling.engine.profile import Profiler
 from ling.engine.request import Update
 from ling.engine.runner import Runner
@@ -30,6 +35,7 @@ class Master:
         runner: Runner,
         scheduler: Scheduler,
         deliver: Callable[[list[tuple[Sequence, Update]]], None],
+        pin_files: PinFiles | None = None,
     ) -> None:
         self.commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self.scheduler = scheduler
@@ -39,6 +45,8 @@ class Master:
         self._keepalive_seconds = min(1.0, settings.rank_timeout / 4)
         self._last_message = time.monotonic()
         self._deadline = math.inf
+        self._pin_files = pin_files
+        self._saved_pins = set(scheduler.cache.pinned)
 
     def stop_within(self, seconds: float) -> None:
         """Have `run` return once no work is left, or after `seconds`."""
@@ -56,7 +64,26 @@ class Master:
         while self._in_flight:
             self._collect()
         self._hand_out()
+        self.record_pins()
         self._meet(ControlMessageType.EXIT)
+        if self._pin_files:
+            self._pin_files.finish()
+
+    def record_pins(self) -> list[Future[None]]:
+        """Have every rank bring its pin files up to date. Gives the work that is left on this rank's."""
+        if not self._pin_files:
+            return []
+        while self._in_flight:
+            self._collect()
+        cache, writes = self.scheduler.cache, []
+        for key in self._saved_pins ^ cache.pinned.keys():
+            blocks = cache.pinned.get(key, [])
+            pin = Pin(np.frombuffer(b"".join(cache.keys_of(blocks)) or key, np.int32), np.array(blocks, np.int32))
+            self._send(ControlInfo(ControlMessageType.PIN, pin=pin))
+            writes.append(record_pin(self._pin_files, pin))
+            barrier(self._mesh)
+        self._saved_pins = set(cache.pinned)
+        return writes
 
     def step(self) -> None:
         """Make at most one launch, and collect one unless another is worth queueing first."""

@@ -1,4 +1,4 @@
-"""One pipeline stage of the PyTorch decoder. Each stage works through the batches in order, on its own thread."""
+"""Pipeline stages. Each works through the batches in order, on its own thread, and the last samples for rank 0."""
 
 import logging
 from collections.abc import Callable
@@ -11,7 +11,9 @@ import torch
 
 from ling.batch import Batch, Outcome
 from ling.engine.ranks import describe_failure
+from ling.engine.runner import Runner
 from ling.engine.torch_runner import TorchRunner, blank_outcome
+from ling.mesh import Mesh
 from ling.model.decoder import Decoder
 from ling.model.tokens import Tokens
 from ling.settings import Settings
@@ -21,23 +23,32 @@ _TAG = 0  # messages between two ranks arrive in order, so one is enough
 log = logging.getLogger(__name__)
 
 
-class StageRunner(TorchRunner):
-    """A rank passes the residual stream to its counterpart in the next stage. The last stage samples for rank 0.
+class Stage:
+    """Wraps the runner of one stage's layers, whose outcomes are real on the last stage and blank elsewhere.
 
     The first stage does not know what was sampled, so a batch may not hold CARRY.
     """
 
-    path = "the PyTorch decoder, in pipeline stages"
     verified_tokens = 0
 
-    def __init__(self, decoder: Decoder, blocks: int, settings: Settings, token_count: int) -> None:
-        super().__init__(decoder, blocks, settings, token_count)
-        self.launches_ahead = decoder.mesh.pp - 1
-        self._timeout = timedelta(seconds=settings.rank_timeout)  # a group's own time-out bounds only collectives
-        self._thread = ThreadPoolExecutor(1, "stage")
+    def __init__(self, runner: Runner, mesh: Mesh, seconds: float) -> None:
+        self.path = f"{runner.path}, in pipeline stages"
+        self.prompt_tokens = runner.prompt_tokens
+        self.prompt_tokens_beside_streams = runner.prompt_tokens_beside_streams
+        self.launches_ahead = mesh.pp - 1
+        self.cache = runner.cache
+        self._runner, self._mesh = runner, mesh
+        self._timeout = timedelta(seconds=seconds)  # a group's own time-out bounds only collectives
+        self._thread = ThreadPoolExecutor(1, "stage", torch.get_device_module(mesh.device).set_device, (mesh.device,))
+
+    def steps_per_launch(self, rows: int, context: int) -> int:
+        return 1
+
+    def step_seconds(self, tokens: int, context: int) -> float:
+        return self._runner.step_seconds(tokens, context)
 
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
-        stage = self._thread.submit(self._run_stage, batch)
+        stage = self._thread.submit(self._run, batch)
 
         def collect() -> Outcome:
             outcome, arrivals = stage.result()
@@ -47,36 +58,42 @@ class StageRunner(TorchRunner):
 
         return collect
 
-    def _run_stage(self, batch: Batch) -> tuple[Outcome, list]:
+    def _run(self, batch: Batch) -> tuple[Outcome, list]:
+        """The outcome is real on rank 0, once the arrivals that come with it are complete."""
+        mesh = self._mesh
+        link: Any = mesh.results
+        reporter = mesh.world - mesh.tp
         try:
-            return self._compute_stage(batch)
+            outcome = self._runner.launch(batch)()
+            if mesh.rank == reporter:
+                for part in _parts(outcome):
+                    link.send([part.contiguous()], 0, _TAG).wait(self._timeout)
+            return outcome, [link.recv([part], reporter, _TAG) for part in _parts(outcome)] if mesh.rank == 0 else []
         except Exception as error:  # now, since this rank may not collect again before the others give up
             log.error("This stage failed: %s", describe_failure(error))
             raise
 
-    @torch.inference_mode()
-    def _compute_stage(self, batch: Batch) -> tuple[Outcome, list]:
-        """The outcome is real on rank 0, once the arrivals that come with it are complete."""
+
+class TorchStageRunner(TorchRunner):
+    """A rank passes the residual stream to its counterpart in the next stage."""
+
+    def __init__(self, decoder: Decoder, blocks: int, settings: Settings, token_count: int) -> None:
+        super().__init__(decoder, blocks, settings, token_count)
+        self._timeout = timedelta(seconds=settings.rank_timeout)
+
+    def _compute(self, batch: Batch) -> Outcome:
         decoder, mesh = self._decoder, self._decoder.mesh
         link: Any = mesh.pipeline
-        results: Any = mesh.results
-        self._host_tier.move(batch.transfers)
         tokens = Tokens.from_batch(batch, "cpu")
         residual = decoder.ops.embed(tokens.ids, decoder.weights.embedding)
         if mesh.stage > 0:
             link.recv([residual], mesh.rank - mesh.tp, _TAG).wait(self._timeout)
         branch = decoder.run_layers(residual, tokens, self.cache)
         hidden = decoder.ops.add_norm(residual, branch, decoder.weights.final_norm)  # also completes `residual`
-        reporter = mesh.world - mesh.tp
-        if mesh.rank >= reporter:
-            outcome = self._sample(batch, tokens, hidden)
-            if mesh.rank == reporter:
-                for part in _parts(outcome):
-                    results.send([part], 0, _TAG).wait(self._timeout)
-            return outcome, []
+        if mesh.stage == mesh.pp - 1:
+            return self._sample(batch, tokens, hidden)
         link.send([residual], mesh.rank + mesh.tp, _TAG).wait(self._timeout)
-        outcome = blank_outcome(batch)
-        return outcome, [results.recv([part], reporter, _TAG) for part in _parts(outcome) if mesh.rank == 0]
+        return blank_outcome(batch)
 
 
 def _parts(outcome: Outcome) -> list[torch.Tensor]:

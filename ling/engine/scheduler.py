@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ling.batch import BLOCK_TOKENS, CARRY, NULL_BLOCK, PAD, SAMPLING, Admission, Batch, Outcome, Scores
-from ling.cache import KVCacheManager
+from ling.cache import ON_HOST, KVCacheManager
 from ling.engine.errors import ContextTooLong, InvalidRequest
 from ling.engine.request import TokenScore, Update
 from ling.engine.runner import Runner
 from ling.engine.sequence import Limits, Sequence
+from ling.engine.speculation import Choice, Speculator
 
 _PADDED_AREA = 16  # a prompt matrix, padding included, holds at most this many times the batch's token budget
 
@@ -30,7 +31,11 @@ class Totals:
     generation_tokens: int = 0
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
+    host_cache_hits: int = 0
     preemptions: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
@@ -40,14 +45,25 @@ class Scheduler:
     on while a launch that uses it is in flight: the new holder's launches run after that one.
     """
 
-    def __init__(self, runner: Runner, cache: KVCacheManager, limits: Limits, max_rows: int, stages: int = 1) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        cache: KVCacheManager,
+        limits: Limits,
+        max_rows: int,
+        stages: int = 1,
+        speculate: bool = False,
+    ) -> None:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()  # preempted ones first, then by arrival
         self.running: dict[Sequence, None] = {}  # oldest first
         self.updates: list[tuple[Sequence, Update]] = []  # the caller takes these
         self.totals = Totals()
         self.distinct_experts: float | None = None
+        self.expert_hits: tuple[int, int] | None = None
         self._runner, self._stages = runner, stages
+        self._speculator = Speculator(runner) if speculate and runner.verified_tokens else None
+        self._verifying = False  # nobody knows where those rows stand until the launch completes
         self._mask_words = -(-limits.vocabulary // 32)
         self._free_slots = list(reversed(range(max_rows)))
         self._tables = np.full((max_rows, cache.blocks_for(limits.context)), NULL_BLOCK, np.int32)  # by slot
@@ -91,14 +107,19 @@ class Scheduler:
             plan = self._plan_decode(streams)
         if plan:
             self._prompt_went_last = not plan.batch.decoding
+            self._verifying |= plan.batch.verifying
             self._in_flight += 1
         return plan
 
     def complete(self, plan: Plan, outcome: Outcome) -> None:
         self._in_flight -= 1
         self.distinct_experts = outcome.distinct_experts or self.distinct_experts
+        self.expert_hits = outcome.expert_hits or self.expert_hits
         batch = plan.batch
         sampled, counts = outcome.tokens.tolist(), outcome.counts.tolist()
+        if self._speculator and batch.verifying:
+            self._speculator.settle(batch, sum(counts))
+            self._take_back_drafts(plan, counts)
         for row, sequence in enumerate(plan.rows):
             if sequence.slot < 0:
                 continue
@@ -112,6 +133,15 @@ class Scheduler:
                 if computed < sequence.prefill_end:
                     continue
             self._advance(sequence, sampled[row][: counts[row]], outcome.scores, row)
+
+    def _take_back_drafts(self, plan: Plan, counts: list[int]) -> None:
+        """The positions of rejected drafts lie past the tokens, so they are never published, and are computed again."""
+        self._verifying = False
+        for sequence, length, count in zip(plan.rows, plan.batch.lengths.tolist(), counts, strict=True):
+            sequence.scheduled -= length - count
+            self.totals.drafts += length > 1
+            self.totals.draft_tokens += length - 1
+            self.totals.accepted_tokens += count - 1
 
     def _advance(self, sequence: Sequence, tokens: list[int], scores: Scores, row: int) -> None:
         request = sequence.request
@@ -189,14 +219,15 @@ class Scheduler:
             ):
                 return None  # the same prompt is being read, as for `n` samples: share its blocks when they are there
             if self.cache.open(sequence.table, prefix, spare=len(self.running)):  # each may soon need one more
-                self._start(self.waiting.popleft(), len(prefix) * BLOCK_TOKENS)
+                self._start(self.waiting.popleft(), prefix)
                 return sequence
             if self.running:
                 return None
             self._end_for_lack_of_room(sequence)
         return None
 
-    def _start(self, sequence: Sequence, cached: int) -> None:
+    def _start(self, sequence: Sequence, prefix: list[int]) -> None:
+        cached = len(prefix) * BLOCK_TOKENS
         self.running[sequence] = None
         sequence.slot = slot = self._free_slots.pop()
         sequence.scheduled, sequence.prefill_end = cached, len(sequence.tokens)
@@ -209,6 +240,7 @@ class Scheduler:
             self.totals.prompt_tokens += sequence.prompt_length
             self.totals.prefix_cache_queries += sequence.prompt_length * self.cache.enabled
             self.totals.prefix_cache_hits += cached
+            self.totals.host_cache_hits += prefix.count(ON_HOST) * BLOCK_TOKENS
 
     def _end_for_lack_of_room(self, sequence: Sequence) -> None:
         """Alone, a sequence fits in the cache, unless pinned prompts take its room."""
@@ -222,6 +254,8 @@ class Scheduler:
         self.end(sequence, update)
 
     def _plan_decode(self, streams: list[Sequence]) -> Plan | None:
+        if self._verifying:
+            return None
         if self._stages > 1:
             streams = self._one_stages_share(streams)
         # A grammar needs each token on the host. Its neighbours keep step with it, or it would crawl behind them.
@@ -229,11 +263,15 @@ class Scheduler:
         if any(s.scheduled >= len(s.tokens) for s in constrained):
             return None
         steps = 1 if constrained else self._runner.steps_per_launch(len(streams), sum(s.scheduled for s in streams))
+        choice = self._speculator.choose(streams, steps) if self._speculator and not constrained else Choice(steps)
+        if not choice:
+            return None
+        steps, drafts = choice.steps, choice.drafts
         rows, budgets = [], []
         for sequence in streams:
             if sequence.slot < 0:  # preempted for an older one
                 continue
-            end = min(sequence.scheduled + steps, sequence.limit - 1)
+            end = min(sequence.scheduled + steps + len(drafts.get(sequence, ())), sequence.limit - 1)
             if end > len(sequence.table.blocks) * BLOCK_TOKENS:
                 end = min(end, self._make_room(sequence, end))
             if sequence.slot < 0:
@@ -244,6 +282,11 @@ class Scheduler:
             budgets.append(end - sequence.scheduled)
         if not rows:
             return None
+        if drafts:
+            tokens = np.full((len(rows), max(budgets)), PAD, np.int32)
+            for row, (sequence, length) in enumerate(zip(rows, budgets, strict=True)):
+                tokens[row, -length:] = [sequence.tokens[-1], *drafts.get(sequence, ())][:length]
+            return self._commit(rows, tokens, budgets, budgets)
         last = [s.tokens[s.scheduled] if s.scheduled < len(s.tokens) else CARRY for s in rows]
         return self._commit(rows, np.array(last, np.int32)[:, None], [1] * len(rows), budgets)
 
@@ -301,6 +344,7 @@ class Scheduler:
             admissions=admissions or [],
             masks=self._masks(rows, budgets, sampling),
             scored=scored,
+            transfers=self.cache.host.take_transfers(),
         )
         return Plan(batch, rows)
 

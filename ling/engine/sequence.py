@@ -11,6 +11,7 @@ import numpy as np
 
 from ling.batch import SAMPLING, Admission
 from ling.cache import BlockTable
+from ling.engine.drafter import Drafter
 from ling.engine.errors import ContextTooLong, InvalidRequest
 from ling.engine.request import Request, SamplingParams, TokenScore
 
@@ -31,7 +32,8 @@ class Sequence:
     """Raises InvalidRequest unless `request` can run.
 
     `scheduled` counts the positions that launches have been asked to compute. It runs ahead of `tokens` while
-    launches are in flight, as if each will use its whole budget: one that does not has ended the sequence.
+    launches are in flight, as if each will use its whole budget: one that does not has ended the sequence,
+    or has rejected drafts.
     """
 
     def __init__(self, request: Request, limits: Limits, pin: bool = False) -> None:
@@ -51,6 +53,7 @@ class Sequence:
 
         self.slot = -1  # while waiting, and once finished
         self.scheduled = 0
+        self.drafter: Drafter | None = None
         self.turn = 0  # when it last entered a pipeline
         self.prefill_end = 0  # tokens known when it was given its slot
         self.queued_seconds: float | None = None  # set when it first runs

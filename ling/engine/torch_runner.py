@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ class TorchRunner:
         stored = torch.int8 if settings.kv_cache == "int8" else dtype
         self.cache = _untouched_zeros(allocate_kv_cache(config, shard, blocks, "meta", stored))
         self._host_tier = HostTier(self.cache, settings.host_cache)
-        self._weight_bytes = partial(step_bytes, config, shard, dtype.itemsize, settings.quantize)
+        self._weight_bytes = cache(partial(step_bytes, config, shard, dtype.itemsize, settings.quantize))
 
     def steps_per_launch(self, rows: int, context: int) -> int:
         return 1
@@ -49,9 +49,12 @@ class TorchRunner:
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
         self._host_tier.move(batch.transfers)
-        tokens = Tokens.from_batch(batch, "cpu", self._state.last_token)
-        outcome = self._sample(batch, tokens, self._decoder.forward(tokens, self.cache))
+        outcome = self._compute(batch)
         return lambda: outcome
+
+    def _compute(self, batch: Batch) -> Outcome:
+        tokens = Tokens.from_batch(batch, "cpu", self._state.last_token)
+        return self._sample(batch, tokens, self._decoder.forward(tokens, self.cache))
 
     def _sample(self, batch: Batch, tokens: Tokens, hidden: Tensor) -> Outcome:
         decoder, state, outcome = self._decoder, self._state, blank_outcome(batch)
@@ -69,7 +72,8 @@ class TorchRunner:
         elif len(rows := np.flatnonzero(batch.budgets)):
             logits = decoder.logits(hidden[tokens.last[rows]])
             self._choose(batch, outcome, rows, 0, logits, (batch.positions + batch.lengths)[rows])
-        return replace(outcome, prompt_scores=score_prompt(batch, hidden, decoder.logits, decoder.config.vocab_size))
+        prompt_scores = score_prompt(batch, hidden, decoder.logits, decoder.config.vocab_size)
+        return replace(outcome, prompt_scores=prompt_scores, expert_hits=decoder.weights.expert_hits)
 
     def _choose(
         self, batch: Batch, outcome: Outcome, rows: np.ndarray, step: int, logits: Tensor, positions: np.ndarray

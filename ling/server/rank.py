@@ -36,9 +36,9 @@ def _work(settings: Settings, mesh: "Mesh") -> None:
     from ling.engine.watchdog import Watchdog
     from ling.engine.worker import follow_master
 
-    runner, _, _ = Model(settings, mesh).load()
+    loaded = Model(settings, mesh).load()
     for number in process.STOP_SIGNALS:  # launchers signal every rank at once, and rank 0 needs this one to drain
         signal.signal(number, signal.SIG_IGN)
     gc.freeze()
     with Watchdog(settings.rank_timeout, mesh.device, process.leave) as watchdog:
-        follow_master(mesh, runner, watchdog)
+        follow_master(mesh, loaded.runner, loaded.pin_files, watchdog)

@@ -56,8 +56,10 @@ def test_the_table_from_a_real_server(tiny_server, tiny_model, capsys, monkeypat
     assert main(["bench", "--url", f"{tiny_server.url}/v1/", "--model", str(tiny_model), "--json", *sizes.split()]) == 0
     out, table = capsys.readouterr()
     lines = {line["name"]: line for line in json.loads(out)["lines"]}
-    assert len(lines) == 10 and all(name in table for name in lines)
+    assert len(lines) == 12 and all(name in table for name in lines)
     assert "the server's context is" in lines.pop("decode, 1 row, context 1,000,000")["skipped"]
+    assert "--host-cache" in lines.pop("first token, 256 restored + 32 new")["skipped"]
+    assert lines["decode, 1 row, held to a JSON schema"]["free"] > 0
     assert lines["first token, 256 cached + 32 new"]["cached_tokens"] == 256
     assert 0 < lines["decode, 4 rows"]["value"] < lines["decode, 4 rows"]["limit"]
     assert all(line["value"] > 0 for line in lines.values())

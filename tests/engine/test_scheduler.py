@@ -23,7 +23,7 @@ arrivals = st.fixed_dictionaries(
         "constrained": st.sampled_from([False] * 5 + [True]),
         "max_tokens": st.sampled_from([64, 50, 33, 16, 2, 1, 0]),
         "min_tokens": st.sampled_from([0, 0, 5]),
-        "seed": st.integers(0, 2),
+        "seed": st.sampled_from([1, 0, 3]),
         "ignore_eos": st.sampled_from([True, True, False]),
         "stop_token_ids": st.sampled_from([(), (), (3, 4, 5)]),
         "logprobs": st.sampled_from([None, 0]),
@@ -45,9 +45,14 @@ events = st.one_of(
     st.sampled_from([1, 3, 6]),
     st.sampled_from([(1, 0, 1), (1, 1, 1), (5, 1, 1), (20, 1, 1), (5, 2, 1), (1, 2, 3)]),
     st.sampled_from([10, 64]),
+    st.booleans(),
+    st.sampled_from([0, 1, 4, 30]),
 )
-def test_any_history_leaks_no_block_and_changes_no_answer(history, blocks, rows, launches, prompt_tokens):
-    rig = Rig(blocks, rows, steps=launches[0], ahead=launches[1], stages=launches[2], prompt_tokens=prompt_tokens)
+def test_any_history_leaks_no_block_and_changes_no_answer(
+    history, blocks, rows, launches, prompt_tokens, speculate, host_pages
+):
+    options = {"steps": launches[0], "ahead": launches[1], "stages": launches[2], "prompt_tokens": prompt_tokens}
+    rig = Rig(blocks, rows, speculate=speculate, host_pages=host_pages, **options)
     sequences, cancelled = [], set()
     for event, value in history:
         if event == "arrive":

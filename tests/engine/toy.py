@@ -26,7 +26,10 @@ def digest(*numbers):
 
 
 def next_token(context, generated, seed, banned):
+    """With an odd seed, it mostly repeats what came seven tokens earlier, so that drafts are often right."""
     allowed = [token for token in range(VOCABULARY) if token not in banned]
+    if seed % 2 and len(context) >= 7 and digest(*context) % 12 and context[-7] in allowed:
+        return context[-7]
     return allowed[digest(*context, generated, seed) % len(allowed)]
 
 
@@ -67,16 +70,20 @@ def answer(prompt, params, constrained=False):
 
 class ToyRunner:
     path = "a toy"
+    verified_tokens = 8
 
     def __init__(self, blocks, steps=4, ahead=1, prompt_tokens=64):
         self.prompt_tokens, self.prompt_tokens_beside_streams = prompt_tokens, prompt_tokens // 2
         self.launches_ahead, self._steps = ahead, steps
         self.batches, self.events = [], []
         self._cache = np.full((blocks, BLOCK_TOKENS), -99)
-        self._slots, self._queue = {}, deque()
+        self._slots, self._queue, self._host = {}, deque(), {}
 
     def steps_per_launch(self, rows, context):
         return self._steps
+
+    def step_seconds(self, tokens, context):
+        return 0.01 + 0.001 * tokens
 
     def launch(self, batch):
         self.batches.append(batch)
@@ -92,6 +99,13 @@ class ToyRunner:
         return collect
 
     def _compute(self, batch):
+        if batch.transfers:
+            self._host |= {page: self._cache[block].copy() for block, page in batch.transfers.spills}
+            for block, page in batch.transfers.fetches:
+                self._cache[block] = self._host[page]
+        if batch.verifying:
+            assert CARRY not in batch.tokens and batch.masks is None and (batch.budgets == batch.lengths).all()
+            assert batch.lengths.sum() <= self.verified_tokens
         for given in batch.admissions:
             self._slots[given.slot] = {
                 "generated": len(given.output),
@@ -114,8 +128,14 @@ class ToyRunner:
                 )
                 if batch.scored is not None and batch.scored[row, column] != PAD:
                     prompt_scores.logprobs[row, column] = logprob(context, batch.scored[row, column])
+            if batch.verifying:  # the drafts stay in the cache, right or wrong
+                del context[batch.positions[row] + 1 :]
             for step in range(batch.budgets[row]):
-                if step:
+                if step and batch.verifying:
+                    if slot["last"] != batch.tokens[row, padding + step]:
+                        break
+                    context.append(slot["last"])
+                elif step:
                     self._write(table, context, slot["last"])
                 banned = set(slot["stops"]) if len(context) < settings["earliest_stop"] else set()
                 if batch.masks is not None and not step:
@@ -144,11 +164,11 @@ def _no_scores(shape):
 class Rig:
     """The real master loop, scheduler and cache on the toy, turned by hand."""
 
-    def __init__(self, blocks=64, rows=4, settings=None, stages=1, **runner_options):
+    def __init__(self, blocks=64, rows=4, settings=None, stages=1, speculate=False, host_pages=0, **runner_options):
         self.runner = ToyRunner(blocks, **runner_options)
-        self.cache = KVCacheManager(blocks, BLOCK_TOKENS)
+        self.cache = KVCacheManager(blocks, BLOCK_TOKENS, host_pages)
         self.limits = Limits(VOCABULARY, (blocks - 1) * BLOCK_TOKENS, (EOS,))
-        self.scheduler = Scheduler(self.runner, self.cache, self.limits, rows, stages)
+        self.scheduler = Scheduler(self.runner, self.cache, self.limits, rows, stages, speculate and stages == 1)
         self.master = Master(settings or Settings(), Mesh(pp=stages), self.runner, self.scheduler, self._deliver)
         self.master._send = lambda info: None  # there is no other rank to tell
         self.updates = {}
