@@ -30,7 +30,7 @@ def _matrices(weights: Weights) -> dict[str, Matrix | None]:
 
 def kernel_shape(config: ModelConfig, shard: Shard, weights: Weights, int8_cache: bool = False) -> Shape:
     tilings = {
-        name: Tiling.of(matrix.bits, *matrix.shape[-2:], matrix.floating) if matrix else ABSENT
+        name: Tiling.of(matrix.bits, matrix.shape[-2], matrix.shape[-1], matrix.floating) if matrix else ABSENT
         for name, matrix in _matrices(weights).items()
     }
     return Shape(

@@ -7,7 +7,7 @@ import torch
 
 from ling.batch import BLOCK_TOKENS, CARRY, SAMPLING, Batch
 from ling.engine.gpu.runner import GpuRunner
-from ling.model.config import ModelConfig, Quantize, Shard
+from ling.model.config import Format, ModelConfig, Shard
 from ling.model.decoder import Decoder
 from ling.model.loader import load_weights
 from ling.model.sequence import Reader
@@ -17,7 +17,7 @@ PROMPT, STEPS, TOP = 70, 16, 5
 LARGEST_ERROR = 0.05  # rounding gives about 0.01, and a wrong operation 0.3 or more
 
 
-def check_kernels(config: ModelConfig, quantize: Quantize | None, device: torch.device | str) -> float:
+def check_kernels(config: ModelConfig, quantize: Format | None, device: torch.device | str) -> float:
     """The median error of the likeliest tokens' log-probabilities, on two layers of this shape with random weights."""
     dense_layers = min(config.dense_layers, 1) if config.experts else 2
     config = replace(
@@ -28,7 +28,7 @@ def check_kernels(config: ModelConfig, quantize: Quantize | None, device: torch.
     weights.embedding.mul_(0.05 / config.embedding_scale)  # or it would drown out the layers
     blocks = -(-(PROMPT + STEPS) // BLOCK_TOKENS)
     decoder = Decoder(config, shard, weights, max_positions=blocks * BLOCK_TOKENS)
-    runner = GpuRunner(decoder, 1 + blocks, Settings(max_batch_size=1, quantize=quantize), config.vocab_size)
+    runner = GpuRunner(decoder, 1 + blocks, Settings(max_batch_size=1), config.vocab_size)
 
     prompt = np.random.default_rng(0).integers(0, config.vocab_size, (1, PROMPT), np.int32)
     zero, table, sampling = np.zeros(1, np.int32), np.arange(1, 1 + blocks, dtype=np.int32)[None], np.zeros(1, SAMPLING)

@@ -18,7 +18,7 @@ from ling.engine.gpu.binding import device_sampler, megakernel
 from ling.engine.gpu.layered import LayeredPath
 from ling.kernels.offline import CARDS, Launch, compiling_for
 from ling.mesh import Mesh
-from ling.model.config import ModelConfig, Quantize, Shard
+from ling.model.config import Format, ModelConfig, Shard
 from ling.model.decoder import Decoder
 from ling.model.hub import read_config
 from ling.model.kv_cache import allocate_kv_cache
@@ -28,7 +28,7 @@ from ling.model.sampler import SlotState
 H100, ROWS, POSITIONS = 90, 256, 32768
 
 
-def compile_kernels(config: ModelConfig, capability: int, quantize: Quantize | None) -> tuple[list[Launch], int]:
+def compile_kernels(config: ModelConfig, capability: int, quantize: Format | None) -> tuple[list[Launch], int]:
     """The distinct kernels, and the most rows that the megakernel serves on that card."""
     shard = Shard.of(config, tiled=True)
     weights, state = empty_weights(config, shard, quantize), SlotState(ROWS, config.vocab_size, "meta")

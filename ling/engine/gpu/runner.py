@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,7 +60,7 @@ class GpuRunner:
         whole = mesh.pp == 1
         peers = connect_peers(decoder) if whole and mesh.tp > 1 and not settings.nccl_only else None
         usable = whole and (mesh.tp == 1 or peers is not None)
-        options = {"int8_cache": self.cache.dtype == torch.int8, "peers": peers}
+        options: dict[str, Any] = {"int8_cache": self.cache.dtype == torch.int8, "peers": peers}
         self._megakernel = megakernel(decoder, self._sampler, self._most_rows * usable, **options)
         drafts = ROW_VARIANTS[-1] * (usable and settings.speculate != "off")
         self._verifier = megakernel(decoder, self._sampler, drafts, verifies=True, variants=ROW_VARIANTS[1:], **options)

@@ -181,11 +181,12 @@ def weigh(me: Thread, slots: gl.tuple, last: gl.tensor, so_far: Softmax, G: gl.c
     top = gl.maximum(top, warp.swap(top, 2))
     fade = ptx.exp2(so_far.top - top)
     weights = [ptx.exp2(score - top) for score in scores]
-    shares = weights
+    shares = weights  # of the stored values
     if G.shape.int8_cache:
-        scales, shares = _sixteen(_scores(me, G) + VALUE_SCALES), ()
+        scales, scaled = _sixteen(_scores(me, G) + VALUE_SCALES), ()
         for i in gl.static_range(16):
-            shares = shares + (weights[i] * scales[i],)
+            scaled = scaled + (weights[i] * scales[i],)
+        shares = scaled
     total, sums, zero = so_far.total * fade, so_far.sums, gl.to_tensor(0)
     left = (sums[0] * fade, sums[1] * fade, gl.to_tensor(0.0), gl.to_tensor(0.0))
     right = (sums[2] * fade, sums[3] * fade, gl.to_tensor(0.0), gl.to_tensor(0.0))

@@ -14,6 +14,7 @@ from ling.model.config import ModelConfig, Shard
 from ling.model.decoder import Decoder
 from ling.model.loader import load_weights
 from ling.model.sequence import Reader
+from tests.fixtures import published
 from tests.kernels.decode.rig import config_of
 from tests.servers import PATIENCE, ROOT, Server
 
@@ -38,21 +39,31 @@ def errors(decoder, prompt, choice):
     return np.abs(np.array(choice.logprobs.token_logprobs) - want)
 
 
+MEGAKERNEL, LAYERED = "the megakernel up to", "without the megakernel"
+PAST_THE_LIMITS = ("--speculate", "ngram", "--kv-cache", "int8", "--yarn", 4, "--expert-memory", "2MiB")
+
+
 @pytest.mark.parametrize(
-    ("flags", "path", "tokens"),
+    ("kind", "flags", "path", "tokens"),
     [
-        ((), "the megakernel up to 16 rows", 200),
-        (TWO_RANKS, "the megakernel up to 16 rows", 8),
-        ((*TWO_RANKS, "--nccl-only"), "without the megakernel", 8),
+        (None, (), MEGAKERNEL, 200),
+        (None, TWO_RANKS, MEGAKERNEL, 8),
+        (None, (*TWO_RANKS, "--nccl-only"), LAYERED, 8),
+        (None, ("--pp", 2, "--tp", 1, "--share-gpu"), LAYERED, 8),
+        ("fp8", PAST_THE_LIMITS, MEGAKERNEL, 60),
+        ("w4a16-experts", (*TWO_RANKS, *PAST_THE_LIMITS[:-1], "512KiB"), MEGAKERNEL, 8),
     ],
-    ids=["one rank", "peer memory", "nccl"],
+    ids=["one rank", "peer memory", "nccl", "stages", "fp8 past the limits", "w4a16 past the limits on two ranks"],
 )
-def test_answers_agree_with_the_decoder(tiny_model, flags, path, tokens):
-    config = ModelConfig.from_folder(tiny_model)
+def test_answers_agree_with_the_decoder(tiny_model, tmp_path, kind, flags, path, tokens):
+    folder = tiny_model
+    if kind:
+        published.write(tiny_model, folder := tmp_path / kind, kind)
+    config = ModelConfig.from_folder(folder).with_yarn(4 if "--yarn" in flags else None)
     shard = Shard.of(config)
-    decoder = Decoder(config, shard, load_weights(tiny_model, config, shard, "cpu", torch.float32))
-    limits = ("--memory-limit", "2GiB", "--max-batch-size", 24)
-    with Server("--model", tiny_model, "--served-model-name", "tiny", *limits, *flags) as server:
+    decoder = Decoder(config, shard, load_weights(folder, config, shard, "cpu", torch.float32))
+    limits = ("--memory-limit", "3GiB", "--max-batch-size", 24)
+    with Server("--model", folder, "--served-model-name", "tiny", *limits, *flags) as server:
         assert path in server.log
         client = server.client()
         for prompts in [CASES[2]["prompt_ids"]], *([case["prompt_ids"] for case in CASES] * n for n in (1, 4)):
@@ -83,7 +94,8 @@ def test_a_kernel_gives_up_on_a_peer_that_never_answers():
         import torch
         from ling.engine.gpu.peers import looped_back
         from ling.model.config import Shard
-        from tests.kernels.decode.rig import Rig, config_of, random_decoder
+        from tests.fixtures import published
+from tests.kernels.decode.rig import Rig, config_of, random_decoder
         config = config_of("tiny", layers=1)
         decoder = random_decoder(config, "cuda", shard=Shard.of(config, 2, 2))
         peers = looped_back(decoder)
