@@ -29,7 +29,7 @@ setup(
         "tokenizers>=0.22,<1",
         "torch>=2.11",
         "tqdm>=4.66",
-        "triton>=3.6",
+        "triton>=3.6,<3.10",
         "uvicorn>=0.36,<1",
         "uvloop>=0.21",
     ],

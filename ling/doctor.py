@@ -183,7 +183,9 @@ class Machine:
         from ling.engine.budget import dtype_name
 
         itemsize = getattr(torch, dtype_name(self.settings, self.config, self.gpus > 0)).itemsize
-        weights = weight_bytes(self.config, Shard.of(self.config), itemsize, self.settings.quantize)
+        weights = weight_bytes(
+            self.config, Shard.of(self.config), itemsize, self.settings.quantize, self.settings.expert_memory
+        )
         free = [torch.cuda.mem_get_info(i)[0] for i in range(self.gpus)] or [psutil.virtual_memory().available]
         detail = f"the weights take {_gib(weights)}, and {' + '.join(map(_gib, free))} is free"
         if weights < free[0]:

@@ -58,7 +58,7 @@ def model_routes(service: Service) -> APIRouter:
             "owned_by": "ling",
             "max_model_len": engine.max_model_len,
             "root": engine.model_source,
-            "quantize": engine.settings.quantize or engine.config.stored_quantize,
+            "quantize": engine.quantize,
             "kv_cache": engine.settings.kv_cache,
         }
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ling.batch import BLOCK_TOKENS
-from ling.model.config import ModelConfig, Quantize, Shard
+from ling.model.config import Format, ModelConfig, Shard
 from ling.model.memory import kv_block_bytes, parameter_count, step_bytes
 
 _ITEMSIZE = 2
@@ -12,7 +12,7 @@ _ITEMSIZE = 2
 @dataclass(frozen=True)
 class Limits:
     config: ModelConfig
-    quantize: Quantize | None
+    quantize: Format | None
     bytes_per_second: float
     flops: float
     int8_cache: bool = False

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ling.batch import Transfers
+from ling.batch import NULL_BLOCK, Transfers
 from ling.model.expert_store import pinned_like
 
 # Staging on the device. Spills up to this size, 8K tokens of Ling-mini-2.0, leave while the batch is computed.
@@ -60,6 +60,8 @@ class HostTier:
         self._incoming = blocks.empty_pages(min(size, _INCOMING_BYTES), cache.device)
         self._streams = torch.get_device_module(cache.device)  # the CPU's streams do nothing
         self._spilling = self._streams.Stream()
+        null = np.array([[NULL_BLOCK, 0]], np.int32)
+        self.move(Transfers(null, null))  # PyTorch loads its kernels on first use
 
     def move(self, transfers: Transfers | None) -> None:
         """Work that is queued on the current stream after this may overwrite spilled blocks and read fetched ones."""

@@ -11,7 +11,7 @@ _TABLE_BITS = 10, 17  # least and most; a table holds one place for each hash
 _MULTIPLIER = 0x9E3779B1
 _LONGEST = 16  # matches of this length and more count as one kind
 _CATCH_UP = 64  # more new tokens than this are indexed at once, with nothing learnt from them
-_PRIOR = [0.0] + [length / (length + 4) for length in range(1, _LONGEST + 1)]
+_PRIOR = [0.0] + [length / (length + 2) for length in range(1, _LONGEST + 1)]
 _LEARNING_RATE = 0.08
 
 

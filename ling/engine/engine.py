@@ -40,6 +40,7 @@ class Engine:
         self.model_source = model.name  # a hub id or a folder
         self.model_name = settings.served_model_name or model.name
         self.folder, self.config, self.tokenizer = model.folder, model.config, model.tokenizer
+        self.quantize = model.quantize
         self.max_model_len = model.context  # may shrink, before "ready", to what the cache holds
         self.state: State = "starting"
         self.failure: BaseException | None = None  # why it is "broken"

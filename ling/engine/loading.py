@@ -22,7 +22,7 @@ from ling.model.config import ModelConfig, Shard
 from ling.model.decoder import Decoder
 from ling.model.hub import find_model
 from ling.model.loader import load_weights
-from ling.model.memory import kv_block_bytes, weight_bytes
+from ling.model.memory import expert_count, kv_block_bytes, resident_experts, weight_bytes
 from ling.model.weights import Weights
 from ling.settings import CPU_MODEL, GPU_MODEL, Settings, SettingsError, flag_name
 from ling.text.tokenizer import load_tokenizer
@@ -77,7 +77,8 @@ class Model:
                 f"--max-model-len is {self.context}, but this model's is {config.max_positions}. --yarn stretches it."
             )
         self.dtype: torch.dtype = getattr(torch, budget.dtype_name(settings, config, self._on_gpu))
-        tiled = self._on_gpu or bool(settings.quantize or config.stored_quantize)
+        self.quantize = settings.quantize or config.stored_quantize
+        tiled = self._on_gpu or bool(self.quantize)
         self.shard = Shard.of(config, mesh.tp, mesh.ep, mesh.tp_rank, pp=mesh.pp, stage=mesh.stage, tiled=tiled)
         self._block_bytes = kv_block_bytes(config, self.shard, budget.cache_itemsize(settings, self.dtype.itemsize))
         self._host_pages = budget.host_pages(settings, self._block_bytes, psutil.virtual_memory().total)
@@ -89,9 +90,13 @@ class Model:
         settings, mesh, began = self._settings, self._mesh, time.monotonic()
         if self._on_gpu:
             torch.cuda.set_device(mesh.device)
-        precision = settings.quantize or self.config.stored_quantize or str(self.dtype).removeprefix("torch.")
+        precision = self.quantize or str(self.dtype).removeprefix("torch.")
         sizes = f"--tp {mesh.tp} --ep {mesh.ep} --pp {mesh.pp}"
         log.info("Loading %s in %s on %s, with %s", self.name, precision, mesh.device, sizes)
+        kept = resident_experts(self.config, self.shard, self.dtype.itemsize, settings.quantize, settings.expert_memory)
+        if kept is not None:
+            rest = "host memory" if self._on_gpu else "disk"
+            log.info("Keeping %d of %d routed experts; the rest are read from %s", kept, expert_count(self.shard), rest)
         folder = None if settings.random_weights else find_model(self.name)
         weights = load_weights(
             folder,

@@ -49,7 +49,7 @@ class TorchRunner:
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
         self._host_tier.move(batch.transfers)
-        outcome = self._compute(batch)
+        outcome = replace(self._compute(batch), expert_hits=self._decoder.weights.expert_hits)
         return lambda: outcome
 
     def _compute(self, batch: Batch) -> Outcome:
@@ -72,8 +72,7 @@ class TorchRunner:
         elif len(rows := np.flatnonzero(batch.budgets)):
             logits = decoder.logits(hidden[tokens.last[rows]])
             self._choose(batch, outcome, rows, 0, logits, (batch.positions + batch.lengths)[rows])
-        prompt_scores = score_prompt(batch, hidden, decoder.logits, decoder.config.vocab_size)
-        return replace(outcome, prompt_scores=prompt_scores, expert_hits=decoder.weights.expert_hits)
+        return replace(outcome, prompt_scores=score_prompt(batch, hidden, decoder.logits, decoder.config.vocab_size))
 
     def _choose(
         self, batch: Batch, outcome: Outcome, rows: np.ndarray, step: int, logits: Tensor, positions: np.ndarray

@@ -31,7 +31,8 @@ def events(text):
 class ScriptedEngine:
     """Answers every request with `reply`, a token an update. With no reply, the test calls the listeners itself."""
 
-    model_name = "scripted"
+    model_name = model_source = "scripted"
+    quantize, settings = None, Settings()
     max_model_len = 4096
 
     def __init__(self, tokenizer):

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ling.api.schemas import ChatRequest, parse
+from ling.api.planner import Planner
+from ling.api.schemas import PromptRequest, parse
 from ling.batch import BLOCK_TOKENS, PAD, Outcome
 from ling.cache import KVCacheManager
 from ling.engine.master import Master
@@ -63,10 +64,34 @@ dollars cannot borrow until they have paid.
 5. A lost or damaged book must be reported at the front desk within a week. The member pays for a replacement, and a
 handling fee of five dollars.
 6. Computers can be booked for one hour a day. Printing costs ten cents a page."""
+SCRIPT = """class Cart {
+  constructor(taxRate) {
+    this.taxRate = taxRate;
+    this.items = new Map();
+  }
+
+  add(product, count = 1) {
+    const line = this.items.get(product.id) ?? { product, count: 0 };
+    line.count += count;
+    this.items.set(product.id, line);
+  }
+
+  total() {
+    let sum = 0;
+    for (const { product, count } of this.items.values()) {
+      sum += product.price * count;
+    }
+    return Math.round(sum * (1 + this.taxRate) * 100) / 100;
+  }
+}
+"""
 TASKS = {
     "editing: rename": f"Rename `orders` to `sales` in this code. Give the whole file.\n\n```python\n{CODE}```",
     "editing: type hints": f"Add type hints to this code. Give the whole file.\n\n```python\n{CODE}```",
+    "editing: new method": f"Add a method `remove(id)` to this class. Give the whole class.\n\n```js\n{SCRIPT}```",
+    "editing: new check": f"Make `add` throw if count is below 1. Give the whole class.\n\n```js\n{SCRIPT}```",
     "quoting": f"{DOCUMENT}\n\nQuote, word for word, every rule that mentions money.",
+    "summarising": f"{DOCUMENT}\n\nWrite a friendly welcome letter that tells a new member the main points.",
     "writing: story": "Write a short story about a lighthouse keeper who finds a message in a bottle.",
     "writing: explanation": "Explain why the sky is blue and why sunsets are red.",
 }
@@ -117,12 +142,12 @@ def replay(prompt, answer, milliseconds, speculate):
     return runner.clock, scheduler.totals
 
 
-def write_texts(model, tokens):
+def write_texts(model, names, tokens):
     with LLM(model) as llm:
-        chats = ([{"role": "user", "content": task}] for task in TASKS.values())
-        prompts = [llm._planner.chat(parse(ChatRequest, {"messages": chat}))[0].request.prompt for chat in chats]
+        chats = ([{"role": "user", "content": TASKS[name]}] for name in names)
+        prompts = [Planner(llm.engine).prompt(parse(PromptRequest, {"messages": chat}), 2**20) for chat in chats]
         answers = llm.generate(prompts, SamplingParams(max_tokens=tokens, temperature=0))
-    return {name: [prompt, answer.token_ids] for name, prompt, answer in zip(TASKS, prompts, answers, strict=True)}
+    return {name: [prompt, answer.token_ids] for name, prompt, answer in zip(names, prompts, answers, strict=True)}
 
 
 def main():
@@ -131,12 +156,14 @@ def main():
     parser.add_argument("--tokens", type=int, default=320)
     parser.add_argument("--texts", type=Path)
     args = parser.parse_args()
-    kept = args.texts and args.texts.exists()
-    texts = json.loads(args.texts.read_text()) if kept else write_texts(args.model, args.tokens)
+    texts = json.loads(args.texts.read_text()) if args.texts and args.texts.exists() else {}
+    if missing := [name for name in TASKS if name not in texts]:
+        texts |= write_texts(args.model, missing, args.tokens)
     if args.texts:
         args.texts.write_text(json.dumps(texts))
     print(f"{'':22}{'':6}{'Tokens':>8}{'Drafted':>9}{'Accepted':>10}{'Speed-up':>10}")
-    for name, (prompt, answer) in texts.items():
+    for name in TASKS:
+        prompt, answer = texts[name]
         for precision, milliseconds in H100_STEPS.items():
             plain, _ = replay(prompt, answer, milliseconds, False)
             drafting, totals = replay(prompt, answer, milliseconds, True)
