@@ -6,18 +6,20 @@ examples:
   ling plan --model inclusionAI/Ling-mini-2.0
   ling plan --model inclusionAI/Ling-flash-2.0 --gpus 4 --gpu h100
   ling plan --model inclusionAI/Ling-1T --gpus 16 --gpu-memory 96GiB --bandwidth 4000
+  ling plan --model inclusionAI/Ling-mini-2.0 --gpu rtx4090 --expert-memory 16GiB
 """
 
 import argparse
 import json
 import shlex
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
+from functools import partial
 
 from ling.batch import BLOCK_TOKENS
 from ling.engine import budget
 from ling.model.config import ModelConfig, Shard, possible_splits
 from ling.model.hub import read_config
-from ling.model.memory import kv_block_bytes, step_bytes, weight_bytes
+from ling.model.memory import expert_bytes, expert_count, kv_block_bytes, resident_experts, step_bytes, weight_bytes
 from ling.model.schemes import matrix_formats, precisions
 from ling.settings import (
     CPU_MODEL,
@@ -45,7 +47,7 @@ CARDS = {
 SPEED_CONTEXT = 1024  # tokens that a row holds where the speed limit is worked out
 _DRIVER_BYTES = 2**30  # of a card's memory that a new process does not find free: the driver's, and its own context
 _ENOUGH_CONTEXT = 32768  # beyond which precision counts for more than context
-_PASSED_ON = ("max_batch_size", "max_model_len")
+_PASSED_ON = ("pp", "max_batch_size", "max_model_len", "yarn", "kv_cache")
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,18 @@ class Hardware:
 
 
 @dataclass(frozen=True)
+class Tiers:
+    """Where a rank's routed experts are. Beside a GPU, RAM holds them all; beside a CPU, the disk does."""
+
+    gpu_bytes: int
+    ram_bytes: int
+    disk_bytes: int
+    resident_share: float
+
+
+@dataclass(frozen=True)
 class Option:
-    """Sizes are one rank's."""
+    """Sizes are one rank's, in the largest pipeline stage."""
 
     precision: str
     tp: int
@@ -74,11 +86,12 @@ class Option:
     context: int  # the longest that the cache holds, up to the one wanted
     rows: int  # that hold such a context at once
     speed_limit: float | None  # tokens a second for one row, from bandwidth alone
+    tiers: Tiers | None  # None if every expert is resident
     command: str
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, ["model", "quantize", "tp", "ep", "memory_limit", *_PASSED_ON])
+    add_flags(parser, ["model", "quantize", "tp", "ep", "memory_limit", "expert_memory", *_PASSED_ON])
     described = parser.add_argument_group("GPUs to plan for (default: this machine's, or else its CPU)")
     described.add_argument("--gpus", type=number(int, 1), metavar="N", help="how many (default: those present, or 1)")
     described.add_argument("--gpu", type=_card_name, metavar="NAME", help=f"a known card: {', '.join(CARDS)}")
@@ -102,20 +115,28 @@ def run(args: argparse.Namespace) -> int:
     settings = from_args(args)
     hardware = _hardware(args, settings)
     settings = replace(settings, model=settings.model or (GPU_MODEL if hardware.gpus else CPU_MODEL))
-    config = read_config(str(settings.model))
+    config = read_config(str(settings.model)).with_yarn(settings.yarn)
     if (settings.max_model_len or 0) > config.max_positions:
         raise SettingsError(f"--max-model-len is {settings.max_model_len}, but this model's is {config.max_positions}.")
     options = list_options(config, settings, hardware)
     best = recommend(options)
+    tiered = list_tiered(config, settings, hardware, options)
     if args.json:
         report = {"model": settings.model, "hardware": asdict(hardware), "options": list(map(asdict, options))}
-        print(json.dumps(report | {"recommended": asdict(best) if best else None}, indent=2))
+        print(
+            json.dumps(
+                report | {"tiered": list(map(asdict, tiered)), "recommended": asdict(best) if best else None}, indent=2
+            )
+        )
     else:
         print(_describe(settings, hardware, options), flush=True)
+        if tiered:
+            print(f"\n{_describe_tiers(tiered)}", flush=True)
         if best:
             print(f"\nRun it with:\n  {best.command}")
     if best is None:
-        raise SettingsError(f"The model does not fit. {_remedy(config, settings, hardware)}")
+        partly = f" With only some experts resident, it runs as `{tiered[0].command}`." if tiered else ""
+        raise SettingsError(f"The model does not fit. {_remedy(config, settings, hardware)}{partly}")
     return 0
 
 
@@ -124,7 +145,7 @@ def _hardware(args: argparse.Namespace, settings: Settings) -> Hardware:
     if args.gpu or args.gpu_memory:
         mebibytes, rate = CARDS.get(args.gpu, (0, 0))
         free = max(0, (args.gpu_memory or mebibytes * 2**20) - _DRIVER_BYTES)
-        gpus = args.gpus or settings.tp or settings.ep or 1
+        gpus = args.gpus or (settings.tp or settings.ep or 1) * settings.pp
         return Hardware(args.gpu or "GPU", gpus, args.gpus_per_node or 8, free, bandwidth or rate * 1e9 or None)
     import psutil
     import torch
@@ -142,10 +163,10 @@ def _hardware(args: argparse.Namespace, settings: Settings) -> Hardware:
 
 def list_options(config: ModelConfig, settings: Settings, hardware: Hardware) -> list[Option]:
     """The most exact precision first, then the fewest ranks."""
-    ranks, on_gpu = max(hardware.gpus, 1), hardware.gpus > 0
+    ranks, on_gpu = hardware.gpus // settings.pp if hardware.gpus else 1, hardware.gpus > 0
     if (wanted := settings.tp or settings.ep or 1) > ranks:
         raise SettingsError(
-            f"That split needs {wanted} GPUs, not {hardware.gpus}. Describe them with --gpus and --gpu."
+            f"That split needs {wanted * settings.pp} GPUs, not {hardware.gpus}. Describe them with --gpus and --gpu."
         )
     matrix_formats(config, settings.quantize)  # refuses to quantise twice
     options = []
@@ -157,19 +178,59 @@ def list_options(config: ModelConfig, settings: Settings, hardware: Hardware) ->
                 tp: ep for tp, ep in splits if tp <= ranks and settings.tp in (None, tp) and settings.ep in (None, ep)
             }
             options += [
-                _option(config, Shard.of(config, tp, ep), precision, replace(settings, quantize=quantize), hardware)
+                _option(config, tp, ep, precision, replace(settings, quantize=quantize), hardware)
                 for tp, ep in chosen.items()
-                if tp <= hardware.gpus_per_node or tp % hardware.gpus_per_node == 0
+                if not on_gpu or _fills_nodes(tp * settings.pp, hardware)
             ]
     if not options:
         Shard.of(config, wanted, settings.ep or wanted, tiled=on_gpu or bool(settings.quantize))  # says what would work
-        raise SettingsError(f"{wanted} ranks do not fill whole nodes of {hardware.gpus_per_node} GPUs.")
+        raise SettingsError(f"{wanted * settings.pp} ranks do not fill whole nodes of {hardware.gpus_per_node} GPUs.")
     return options
 
 
-def _option(config: ModelConfig, shard: Shard, precision: str, settings: Settings, hardware: Hardware) -> Option:
+def _fills_nodes(ranks: int, hardware: Hardware) -> bool:
+    return ranks <= hardware.gpus_per_node or ranks % hardware.gpus_per_node == 0
+
+
+def list_tiered(config: ModelConfig, settings: Settings, hardware: Hardware, options: list[Option]) -> list[Option]:
+    """What fits with --expert-memory. Without the flag, a value of it for each precision that does not fit whole."""
+    if settings.expert_memory:
+        return [option for option in options if option.tiers and option.fits]
+    tiered = []
+    for precision, widest in {option.precision: option for option in options}.items():
+        quantize = precisions(config).get(precision)
+        # A CPU would quantise an expert again each time that it read it.
+        if widest.fits or not config.experts or (quantize and not hardware.gpus):
+            continue
+        option = partial(_option, config, widest.tp, widest.ep, precision, hardware=hardware)
+        bare = option(replace(settings, quantize=quantize, expert_memory=0))
+        context = settings.max_model_len or min(config.max_positions, _ENOUGH_CONTEXT)
+        spare = bare.cache_bytes * (bare.cache_tokens - context) // (bare.cache_tokens + BLOCK_TOKENS)
+        if not hardware.gpus and not settings.memory_limit:
+            spare = (hardware.free_bytes - bare.total_bytes) // 2  # the rest caches the files
+        if bare.fits and spare >= 2**20:
+            unit = 2**30 if spare >= 2**32 else 2**20
+            tiered.append(option(replace(settings, quantize=quantize, expert_memory=spare // unit * unit)))
+    return tiered
+
+
+def _tiers(config: ModelConfig, shard: Shard, itemsize: int, settings: Settings, on_gpu: bool) -> Tiers | None:
+    resident = resident_experts(config, shard, itemsize, settings.quantize, settings.expert_memory)
+    if resident is None:
+        return None
+    each, count = expert_bytes(config, shard, itemsize, settings.quantize), expert_count(shard)
+    if on_gpu:
+        return Tiers(resident * each, count * each, 0, resident / count)
+    return Tiers(0, resident * each, count * each, resident / count)
+
+
+def _option(config: ModelConfig, tp: int, ep: int, precision: str, settings: Settings, hardware: Hardware) -> Option:
     itemsize = 2 if budget.dtype_name(settings, config, bool(hardware.gpus)) == "bfloat16" else 4
-    weights, block = weight_bytes(config, shard, itemsize, settings.quantize), kv_block_bytes(config, shard, itemsize)
+    stages = [Shard.of(config, tp, ep, pp=settings.pp, stage=stage) for stage in range(settings.pp)]
+    shard = max(stages, key=lambda stage: (len(stage.layers), len(stage.moe_layers)))
+    weights = weight_bytes(config, shard, itemsize, settings.quantize, settings.expert_memory)
+    block = kv_block_bytes(config, shard, budget.cache_itemsize(settings, itemsize))
+    tiers = _tiers(config, shard, itemsize, settings, bool(hardware.gpus))
     if hardware.gpus:
         from ling.engine.gpu.memory import scratch_bytes
 
@@ -183,7 +244,8 @@ def _option(config: ModelConfig, shard: Shard, precision: str, settings: Setting
         context = budget.fitted_context(settings, settings.max_model_len or config.max_positions, blocks)
     except SettingsError:
         blocks = context = 0
-    read = step_bytes(config, shard, itemsize, settings.quantize) + SPEED_CONTEXT * block // BLOCK_TOKENS
+    read = step_bytes(config, Shard.of(config, tp, ep), itemsize, settings.quantize)  # stages take turns
+    read += SPEED_CONTEXT * block // BLOCK_TOKENS * config.layers // len(shard.layers)
     return Option(
         precision="float32" if (precision, itemsize) == ("bfloat16", 4) else precision,
         tp=shard.tp,
@@ -197,7 +259,8 @@ def _option(config: ModelConfig, shard: Shard, precision: str, settings: Setting
         cache_tokens=max(0, blocks - 1) * BLOCK_TOKENS,
         context=context,
         rows=min(settings.max_batch_size, (blocks - 1) // -(-context // BLOCK_TOKENS)) if blocks else 0,
-        speed_limit=hardware.bytes_per_second and hardware.bytes_per_second / read,
+        speed_limit=None if tiers else hardware.bytes_per_second and hardware.bytes_per_second / read,
+        tiers=tiers,
         command=_command(settings, shard, hardware),
     )
 
@@ -209,15 +272,16 @@ def _command(settings: Settings, shard: Shard, hardware: Hardware) -> str:
     flags |= {
         name: getattr(settings, name) for name in _PASSED_ON if getattr(settings, name) != getattr(Settings, name)
     }
-    if settings.memory_limit:
-        flags["memory_limit"] = f"{settings.memory_limit / 2**30:.10g}GiB"
+    for name in ("memory_limit", "expert_memory"):
+        if size := getattr(settings, name):
+            flags[name] = f"{size / 2**20:.10g}MiB" if size % 2**30 else f"{size // 2**30}GiB"
     words = [
         "ling",
         "serve",
         *(word for name, value in flags.items() if value for word in (flag_name(name), str(value))),
     ]
-    if shard.tp > (each := hardware.gpus_per_node):
-        nodes = [f"--nodes={shard.tp // each}", f"--ntasks-per-node={each}", f"--gpus-per-node={each}"]
+    if hardware.gpus and (ranks := shard.tp * settings.pp) > (each := hardware.gpus_per_node):
+        nodes = [f"--nodes={ranks // each}", f"--ntasks-per-node={each}", f"--gpus-per-node={each}"]
         words = ["srun", *nodes, "--gpu-bind=none", "--kill-on-bad-exit=1", *words]
     return shlex.join(words)
 
@@ -235,8 +299,8 @@ def _remedy(config: ModelConfig, settings: Settings, hardware: Hardware) -> str:
     if found := fewest_ranks(replace(settings, memory_limit=hardware.free_bytes), hardware):
         return f"It would in {found.precision} with --memory-limit {hardware.free_bytes // 2**20}MiB, all that is free."
     any_split = replace(settings, tp=None, ep=None, quantize=None)
-    if hardware.gpus and (found := fewest_ranks(any_split, replace(hardware, gpus=config.heads))):
-        return f"It would on {found.tp} of these GPUs, in {found.precision}."
+    if hardware.gpus and (found := fewest_ranks(any_split, replace(hardware, gpus=config.heads * settings.pp))):
+        return f"It would on {found.tp * settings.pp} of these GPUs, in {found.precision}."
     return "It needs more memory, or a smaller --max-model-len or --max-batch-size."
 
 
@@ -251,8 +315,6 @@ def _describe(settings: Settings, hardware: Hardware, options: list[Option]) -> 
             rows.append([*start, f"{o.cache_tokens:,}", f"{o.context:,}", str(o.rows), speed])
         elif o is largest[o.precision]:
             rows.append([*start, "no room", "-", "-", "-"])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
     place = f"the CPU, with {hardware.free_bytes / 2**30:.1f} GiB"
     if hardware.gpus:
         limit = budget.gpu_limit(settings, hardware.free_bytes)
@@ -262,4 +324,20 @@ def _describe(settings: Settings, hardware: Hardware, options: list[Option]) -> 
         "Context tokens. Limit is the tokens a second that memory bandwidth allows for\n"
         f"one request of {SPEED_CONTEXT:,} tokens; real speeds are lower."
     )
-    return "\n".join([f"{settings.model} on {place}", "", *table, "", legend])
+    return "\n".join([f"{settings.model} on {place}", "", *_table(rows), "", legend])
+
+
+def _describe_tiers(options: list[Option]) -> str:
+    rows = [["Precision", "tp/ep", "GPU", "RAM", "Disk", "Resident", "Context"]]
+    for o in options:
+        assert o.tiers
+        *sizes, share = astuple(o.tiers)
+        gibibytes = [f"{size / 2**30:.1f}" if size else "-" for size in sizes]
+        rows.append([o.precision, f"{o.tp}/{o.ep}", *gibibytes, f"{share:.0%}", f"{o.context:,}"])
+    commands = [f"  {option.command}" for option in options]
+    return "\n".join(["With --expert-memory, a rank's routed experts take (GiB):", "", *_table(rows), "", *commands])
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]

@@ -44,8 +44,8 @@ def pinned_like(like: Tensor) -> Tensor:
 
 def _no_room(like: Tensor, cause: str) -> ModelError:
     return ModelError(
-        f"Cannot pin {like.nbytes / 2**30:.1f} GiB more of host memory ({cause}). With --expert-memory, RAM must hold "
-        "every expert; `ling plan` gives the size. Free some, or use --quantize."
+        f"Cannot pin {like.nbytes / 2**30:.1f} GiB more of host memory ({cause}). Free some, or lower --host-cache. "
+        "With --expert-memory, RAM must hold every expert: `ling plan` gives the size, and --quantize shrinks it."
     )
 
 

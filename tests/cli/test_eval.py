@@ -51,6 +51,12 @@ def test_a_converted_checkpoint_does_not_differ_from_quantize(evaluate, tiny_mod
     assert "already int8" in evaluate("--baseline", "bf16", model=out)
 
 
+def test_an_8_bit_cache_is_compared_with_the_plain_one(evaluate):
+    report = evaluate("--kv-cache", "int8", "--max-tokens", 60)
+    assert (report["precision"], report["baseline_precision"]) == ("float32 with an int8 KV cache", "float32")
+    assert 0 < report["median_kl"] < 0.01
+
+
 def test_windows_text_files_give_the_same_result(evaluate):
     windows_text = TEXT.replace("\n", "\r\n")
     assert evaluate() == evaluate(data=windows_text.encode("utf-8-sig")) == evaluate(data=windows_text.encode("utf-16"))

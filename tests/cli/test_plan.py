@@ -56,8 +56,8 @@ def test_speed_limit_is_bandwidth_over_bytes(capsys):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="plans for the GPU where there is one")
 def test_the_cache_is_the_one_that_the_server_makes(capsys, tiny_model):
     best = plan(capsys, tiny_model, "--memory-limit 600MiB --max-batch-size 5")[1]["recommended"]
-    _, blocks, context = Model(settings_of(best), Mesh()).load()
-    assert (best["cache_tokens"], best["context"]) == ((blocks - 1) * 16, context)
+    loaded = Model(settings_of(best), Mesh()).load()
+    assert (best["cache_tokens"], best["context"]) == (loaded.cache.total * 16, loaded.context)
 
 
 @pytest.mark.parametrize(
@@ -80,3 +80,34 @@ def test_plain_report(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines if "no room" in line] == ["bfloat16", "int8"]
     assert lines[-1].endswith("--quantize int4")
+
+
+def test_a_gpu_holds_some_experts_and_ram_holds_all(capsys):
+    _, report, _ = plan(capsys, "ling-mini", "--gpu-memory 24GB")
+    [option] = report["tiered"]
+    tiers, expert = option["tiers"], 3 * 2048 * 512 * 2
+    assert (option["precision"], option["context"], report["recommended"]["tiers"]) == ("bfloat16", 32768, None)
+    assert (tiers["ram_bytes"], tiers["disk_bytes"]) == (19 * 256 * expert, 0)
+    assert tiers["gpu_bytes"] == settings_of(option).expert_memory // expert * expert
+    flags = option["command"].split(maxsplit=4)[-1]
+    assert plan(capsys, "ling-mini", f"--gpu-memory 24GB {flags}")[1]["recommended"] == option
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="plans for the GPU where there is one")
+def test_a_cpu_leaves_experts_on_disk(capsys):
+    status, report, error = plan(capsys, "ling-flash", "--memory-limit 16GiB")
+    tiers = report["tiered"][0]["tiers"]
+    assert status == 1 and "--expert-memory" in error
+    assert (
+        tiers["gpu_bytes"] == 0 < tiers["ram_bytes"] < 2**34 and tiers["disk_bytes"] == 31 * 256 * 3 * 4096 * 1024 * 2
+    )
+
+
+def test_an_8_bit_cache_yarn_and_stages(capsys):
+    plain, small, staged = (
+        plan(capsys, "ling-mini", f"--gpu h100 {flags}")[1]["recommended"]
+        for flags in ("", "--kv-cache int8 --yarn 4", "--pp 2")
+    )
+    assert small["cache_tokens"] / plain["cache_tokens"] == pytest.approx(512 / 272, rel=0.01)
+    assert (small["context"], settings_of(small).kv_cache, settings_of(small).yarn) == (131072, "int8", 4)
+    assert staged["weight_bytes"] < 0.55 * plain["weight_bytes"] and settings_of(staged).pp == 2

@@ -56,6 +56,15 @@ def test_yarn_lengthens_the_context(key, type_key):
     assert config.yarn.attention_factor == pytest.approx(1.138629)
 
 
+def test_the_yarn_flag_means_what_the_published_setting_does():
+    setting = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    plain, stretched = (ModelConfig.from_dict(raw_config("ling-mini", rope_scaling=each)) for each in (None, setting))
+    assert plain.with_yarn(4) == stretched == stretched.with_yarn(None)
+    assert stretched.with_yarn(2) == plain.with_yarn(2)
+    with pytest.raises(ModelError, match=r"from 1 to 4 .* 131,072"):
+        plain.with_yarn(4.5)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
