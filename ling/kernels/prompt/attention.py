@@ -266,7 +266,11 @@ def _attend_codes(queries, cache, table, piece, heads: gl.constexpr, tile: gl.co
     next_keys = _load_codes(words, first_blocks, end - begin, 0, heads, tile)
     next_values = _load_codes(words, first_blocks, end - begin, 1, heads, tile)
     offsets, live = _query_rows(first_token, tokens, row_layout(heads.dim, tile.warps), heads, tile)
-    queries = gl.convert_layout(gl.load(queries + offsets, live, 0.0), gl.DotOperandLayout(0, by_position, 2))
+    queries = gl.load(queries + offsets, live, 0.0)
+    if tile.wgmma:  # the codes need the registers
+        queries = gl.allocate_shared_memory(gl.bfloat16, queries.shape, operand_layout(), queries)
+    else:
+        queries = gl.convert_layout(queries, gl.DotOperandLayout(0, by_position, 2))
     _widen(keys, key_scales, next_keys)
     next_keys = _load_codes(words, blocks, end - begin - STEP, 0, heads, tile)
 

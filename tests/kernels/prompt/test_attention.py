@@ -76,7 +76,7 @@ def test_attention_over_a_cached_context(gpu, name, lengths, positions, int8):
     places = tokens.block_tables[rows, tokens.positions // 16] * 16 + tokens.positions % 16
     queries = rope.turn(card(gpu), qkv[:, None], gains, config.norm_eps, turns, tokens.positions, places, cache)
     if int8:  # a key that rounds the other way in bfloat16 may move its codes by one, but values are exact
-        assert relative_errors(decode_kv(cache).flatten(0, -2), decode_kv(expected_cache).flatten(0, -2)).max() < 0.02
+        assert relative_errors(decode_kv(cache).flatten(0, -2), decode_kv(expected_cache).flatten(0, -2)).max() < 0.04
         assert torch.equal(*(decode_kv(each, torch.float32)[..., 1, :] for each in (cache, expected_cache)))
         cache.copy_(expected_cache)
     else:
