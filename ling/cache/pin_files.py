@@ -36,6 +36,8 @@ class PinFiles:
         self._blocks, self._device = Blocks(cache), cache.device
         self._piece = max(1, _PIECE_BYTES // self._blocks.page_bytes)
         self._disk = ThreadPoolExecutor(1, "pins")
+        for unfinished in self._folder.glob(f"*{self._suffix}.partial"):  # from a server that was killed
+            unfinished.unlink(missing_ok=True)
 
     def names(self) -> list[str]:
         return sorted(path.name.removesuffix(self._suffix) for path in self._folder.glob(f"*{self._suffix}"))
@@ -84,7 +86,7 @@ class PinFiles:
     def _write(self, keys: list[bytes], pages: np.ndarray) -> None:
         checksum = hashlib.sha256(joined := b"".join(keys))
         checksum.update(pages.data)
-        descriptor, partial = tempfile.mkstemp(".partial", dir=self._folder)  # readable by its owner alone
+        descriptor, partial = tempfile.mkstemp(f"{self._suffix}.partial", dir=self._folder)  # for its owner alone
         try:
             with open(descriptor, "wb") as file:
                 file.write(_HEADER.pack(_MAGIC, VERSION, len(keys), self._fingerprint, checksum.digest()) + joined)

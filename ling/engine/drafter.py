@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 _ORDERS = (5, 2)  # lengths of the n-grams that are indexed
-_TABLE_BITS = 10, 17  # least and most; a table holds one place for each hash
+_MOST_TABLE_BITS = 17  # a table holds one place for each hash
 _MULTIPLIER = 0x9E3779B1
 _LONGEST = 16  # matches of this length and more count as one kind
 _CATCH_UP = 64  # more new tokens than this are indexed at once, with nothing learnt from them
@@ -23,7 +23,7 @@ class Drafter:
 
     def __init__(self, tokens: array) -> None:
         self._tokens = tokens
-        bits = int(np.clip((2 * len(tokens) + 4096).bit_length(), *_TABLE_BITS))
+        bits = min((2 * len(tokens) + 4096).bit_length(), _MOST_TABLE_BITS)
         self._shift = 32 - bits
         self._tables = [array("i", bytes(4 << bits)) for _ in _ORDERS]  # by hash, the latest place after the n-gram
         self._chances = _PRIOR.copy()  # by the match's length

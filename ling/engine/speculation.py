@@ -35,6 +35,7 @@ class Speculator:
         self._idle_seconds = UNQUEUED_SECONDS if runner.launches_ahead else 0.0
         self._credit = 0.0  # seconds
         self._short_launches = 0
+        self._drained = False  # the queue of launches has run empty because of drafts
 
     def choose(self, streams: list[Sequence], steps: int) -> Choice | None:
         """How to decode `streams` next, `steps` being usual. None means that a launch must complete first."""
@@ -44,6 +45,7 @@ class Speculator:
         plain = self._runner.step_seconds(len(streams), context)
         if self._credit >= 0:
             drafts = self._best_drafts(streams, context, plain)
+            self._drained |= bool(drafts)
             if (drafts or self._short_launches) and any(s.scheduled >= len(s.tokens) for s in streams):
                 return None
             if drafts:
@@ -52,9 +54,8 @@ class Speculator:
                 self._short_launches -= 1
                 self._credit -= self._idle_seconds
                 return Choice(min(steps, _SHORT_STEPS))
-        # With nothing in flight, this launch is late because of drafts.
-        late = all(s.scheduled < len(s.tokens) for s in streams)
-        self._earn(_STAKE * steps * plain - late * self._idle_seconds, plain)
+        self._earn(_STAKE * steps * plain - self._drained * self._idle_seconds, plain)
+        self._drained = False
         return Choice(steps)
 
     def settle(self, batch: Batch, produced: int) -> None:

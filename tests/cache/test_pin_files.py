@@ -63,8 +63,9 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
     def full(_):
         raise OSError("No space left on device")
 
+    (tmp_path / "killed.rank0.pin.partial").touch()
     files, _ = saved(tmp_path)
-    before = [path.read_bytes() for path in tmp_path.iterdir()]
+    before = [path.read_bytes() for path in tmp_path.glob("*.pin")]
     monkeypatch.setattr(os, "fsync", full)
     assert isinstance(files.save(KEYS, np.array([1, 3, 4])).exception(), OSError)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == before
