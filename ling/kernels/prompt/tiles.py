@@ -69,12 +69,13 @@ _HEAD: Table = [
 CUBLAS_TOKENS = 256  # above this, cuBLAS multiplies unquantised dense matrices
 
 
-def _fit(card: Card, table: Table, size: float, outputs: int, inputs: int, bits: int) -> GemmTile:
+def _fit(card: Card, table: Table, size: float, outputs: int, inputs: int, bits: int, widest: int = 64) -> GemmTile:
+    """Without wgmma, a tile has at most `widest` tokens, and 64 sums for each thread."""
     tile = next(tile for limit, tile in table if size <= limit)
     if card.capability != 90:
-        warps = min(tile.warps, 4)
-        tile = replace(tile, wgmma=False, warps=warps, outputs=min(tile.outputs, 32 * warps), registers=None)
-        tile = replace(tile, tokens=min(tile.tokens, 64), staged=False)
+        warps, tokens = min(tile.warps, 4), min(tile.tokens, widest)
+        tile = replace(tile, wgmma=False, warps=warps, tokens=tokens, registers=None, staged=False)
+        tile = replace(tile, outputs=min(tile.outputs, 64 * 32 * warps // max(tokens, 64)))
     depth = math.gcd(tile.depth, inputs)
     stage_bytes = depth * (tile.outputs * min(bits + 0.5, 16) / 8 + tile.tokens * 2)
     span, splits = math.gcd(tile.span, math.ceil(outputs / tile.outputs)), math.gcd(tile.splits, inputs // depth)
@@ -94,7 +95,8 @@ def distant_expert_tile(card: Card, tokens_each: float, outputs: int, inputs: in
 
     They keep to the usual tile's instruction, so that sums are rounded alike.
     """
-    usual, wide = (expert_tile(card, tokens_each * factor, outputs, inputs, bits, first) for factor in (1, 4))
+    usual = expert_tile(card, tokens_each, outputs, inputs, bits, first)
+    wide = _fit(card, _EXPERTS[bits < 16, first], 4 * tokens_each, outputs, inputs, bits, widest=128)
     return wide if wide.wgmma == usual.wgmma else usual
 
 

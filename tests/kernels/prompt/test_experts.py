@@ -75,7 +75,7 @@ def test_a_ranks_share_of_the_experts(gpu, tokens, quantize, tp, ep):
 
 
 @pytest.mark.parametrize("tokens", [3, 200, 700, 3000] if REAL_GPU else [24])
-@pytest.mark.parametrize("quantize", [None, "fp8"])
+@pytest.mark.parametrize(("gpu", "quantize"), [({"capability": 86}, None), ({}, "fp8")], indirect=["gpu"])
 def test_experts_found_through_a_table_give_the_same_bits(gpu, tokens, quantize):
     config = shape("ling-mini", layers=1, dense_layers=0, vocab_size=32)
     shard = Shard.of(config, tiled=True)
