@@ -25,6 +25,7 @@ from ling.model.kv_cache import allocate_kv_cache
 from ling.model.loader import empty_weights
 from ling.model.sampler import SlotState
 
+PRECISIONS = ("bf16", "fp8", "int8", "int4")
 H100, ROWS, POSITIONS = 90, 256, 32768
 
 
@@ -47,7 +48,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", required=True, help="a hub id or folder; only its config is read")
     parser.add_argument("--sm", type=int, nargs="+", choices=list(CARDS), default=list(CARDS))
-    parser.add_argument("--precision", nargs="+", choices=("bf16", "int8", "int4"), default=("bf16", "int8", "int4"))
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     args = parser.parse_args()
     config, failed = read_config(args.model), False
     print(f"Triton {triton.__version__}")

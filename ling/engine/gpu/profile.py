@@ -29,27 +29,30 @@ STEPS, LAUNCHES = 8, 9
 
 
 def step_microseconds(kernel: Megakernel, decoder: Decoder, rows: int, context: int, **sampling: float) -> float:
-    """The median over launches. Each row has its own random tokens and cache."""
-    blocks = -(-(context + STEPS) // BLOCK_TOKENS)
-    cache = allocate_kv_cache(
-        decoder.config, decoder.shard, rows * blocks, decoder.rope.device, torch.bfloat16
-    ).normal_()
+    """The median over launches. Rows have random tokens and caches of their own, unless they are one's drafts."""
+    drafts, order = kernel.variant(rows).verifies, np.arange(rows)
+    steps, blocks = 1 if drafts else STEPS, -(-(context + STEPS + rows) // BLOCK_TOKENS)
+    cache = allocate_kv_cache(decoder.config, decoder.shard, rows * blocks, decoder.rope.device, torch.bfloat16)
+    cache.normal_()
     tables = np.arange(rows * blocks, dtype=np.int32).reshape(rows, blocks)
+    settings = {"position": context, "slot": order, "budget": steps, "top_p": 1, "repetition_penalty": 1} | sampling
+    if drafts:
+        tables[:] = tables[0]
+        settings |= {"position": context + order, "slot": 0, "drafts_deep": order}
     random, times = np.random.default_rng(0), []
     for _ in range(LAUNCHES):
         batch = np.zeros(rows, ROW)
-        settings = {"position": context, "slot": np.arange(rows), "budget": STEPS, "top_p": 1, "repetition_penalty": 1}
-        for name, value in (settings | sampling).items():
+        for name, value in settings.items():
             batch[name] = value
         batch["token"] = batch["seed_low"] = random.integers(0, decoder.config.vocab_size, rows)
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        kernel.launches.describe(batch, STEPS, tables)
+        kernel.launches.describe(batch, steps, tables)
         torch.cuda._sleep(1_000_000)  # the host queues the launch meanwhile
         start.record()
         kernel.run(rows, cache)
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / STEPS)
+        times.append(start.elapsed_time(end) * 1e3 / steps)
     return statistics.median(times)
 
 
@@ -88,18 +91,22 @@ def timeline(kernel: Megakernel, rows: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", required=True, help="a hub id or folder; the weights are random")
-    parser.add_argument("--quantize", choices=("int4", "int8"))
+    parser.add_argument("--quantize", choices=("int4", "int8", "fp8"))
     parser.add_argument("--rows", type=int, nargs="+", default=[1])
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--tp", type=int, default=1, help="time one rank of so many, with its peers looped back")
     parser.add_argument("--ep", type=int, default=1)
+    parser.add_argument("--drafts", action="store_true", help="the rows are one token and its drafts")
     args = parser.parse_args()
     config, most_rows = read_config(args.model), max(args.rows)
     shard = Shard.of(config, args.tp, args.ep, tiled=True)
     decoder = Decoder(config, shard, load_weights(None, config, shard, "cuda", torch.bfloat16, args.quantize, True))
     sampler = device_sampler(SlotState(most_rows, config.vocab_size, "cuda"), config.vocab_size, len(decoder.rope))
     peers = looped_back(decoder) if args.tp > 1 else None
-    plain, stamped = (megakernel(decoder, sampler, most_rows, peers=peers, probe=probe) for probe in (None, "profile"))
+    plain, stamped = (
+        megakernel(decoder, sampler, most_rows, peers=peers, probe=probe, verifies=args.drafts)
+        for probe in (None, "profile")
+    )
     for rows in args.rows:
         step = step_microseconds(plain, decoder, rows, args.context)
         print(f"{rows} rows: {step:.0f} us a step, {rows * 1e6 / step:,.0f} tokens a second")
