@@ -51,6 +51,9 @@ def test_a_worker_leaves_when_rank_0_is_lost(env, fault):
 
 def test_a_rank_that_runs_out_of_memory_ends_the_job(env):
     with two_ranks(env) as (front, worker):
+        for rows in range(1, 9):  # oneDNN generates code for each of these, and crashes if that finds no memory
+            front.client().completions.create(model="tiny", prompt=list(range(rows)), max_tokens=2)
+            front.client().completions.create(model="tiny", prompt=[5] * rows, max_tokens=2)
         stream = begin_stream(front, 10_000)
         process = worker.processes()[0]
         process.rlimit(resource.RLIMIT_AS, (process.memory_info().vms,) * 2)
