@@ -261,7 +261,7 @@ def plan_geometry(
         plan_bytes=plan_bytes,
         slots=slots,
         loaders=1 if capability >= 90 else 4,
-        slots_in_flight=3 if shape.qkv.bits == 16 else 2,
+        slots_in_flight=2 if shape.qkv.bits < 16 and rows == 1 else 3,
         shared=shared,
         shared_bytes=shared.ring + slots * SLOT_BYTES.value,
         mail=_mail_layout(shape, rows, programs),

@@ -1,7 +1,7 @@
 """The host's side of the sampler and the megakernel: buffers, variants and launches. Nothing here waits for the GPU."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any
 
@@ -32,6 +32,7 @@ MOST_STEPS = 32  # in one launch
 LOGIT_ROWS = 128  # a launch keeps the logits of every step, so steps x rows is at most this
 LAUNCHES_IN_FLIGHT = 4
 NO_TOKEN = -1
+_TEAMS = 4  # of programs when sampling alone, which gives each of 64 rows warps of its own
 _LAST_TAG = 2**31 - 2 * MOST_STEPS * TAGS_PER_STEP.value
 # Fused multiply-adds are written out, so that every variant rounds alike. A cooperative launch has all programs
 # resident at once, which their waits on each other need.
@@ -100,7 +101,11 @@ class DeviceSampler:
         device = launches.device
         self.launches = launches
         self.vocabulary = Vocabulary.of(size, min(size, token_count), card(device).programs)
-        self._constants = Constants(self.vocabulary)
+        team = max(1, self.vocabulary.programs // _TEAMS)
+        self._constants, self._grid = (
+            Constants(replace(self.vocabulary, programs=team)),
+            (self.vocabulary.programs // team * team,),
+        )
         self.padded = self.vocabulary.tiles * TILE_ROWS.value
         self.arguments = Sampler(
             last_token,
@@ -120,8 +125,7 @@ class DeviceSampler:
     def sample(self, logits: Tensor, step: int, compile_only: bool = False) -> Any:
         """One step of the described launch, from float32 `logits` [rows, vocabulary]."""
         arguments = (self.launches.words, self.arguments, logits, logits.stride(0), step, self._constants)
-        grid = (self.vocabulary.programs,)
-        return sample_rows.run(*arguments, grid=grid, warmup=compile_only, num_warps=WARPS_ALONE.value, **OPTIONS)
+        return sample_rows.run(*arguments, grid=self._grid, warmup=compile_only, num_warps=WARPS_ALONE.value, **OPTIONS)
 
 
 @dataclass(frozen=True)

@@ -323,9 +323,10 @@ def sample(
 def sample_rows(
     launch: gl.tensor, sampler: Sampler, logits: gl.tensor, row_stride: gl.tensor, step: gl.tensor, V: gl.constexpr
 ) -> None:
-    """The sampling phase launched alone, on logits from anywhere."""
+    """The sampling phase launched alone, on logits from anywhere. Teams of `V.programs` programs share the rows."""
     lane, warp_index = lane_and_warp()
-    for row in range(warp_index, header(launch, "rows"), WARPS_ALONE):
+    team, teams = gl.program_id(0) // V.programs, gl.num_programs(0) // V.programs
+    for row in range(warp_index * teams + team, header(launch, "rows"), WARPS_ALONE * teams):
         stopped = ptx.load(sampler.stopped + row_int(launch, row, "slot"))
         if (step < row_int(launch, row, "budget")) & (stopped == 0):
-            sample(lane, gl.program_id(0), launch, sampler, logits + row * row_stride, row, step, V)
+            sample(lane, gl.program_id(0) % V.programs, launch, sampler, logits + row * row_stride, row, step, V)

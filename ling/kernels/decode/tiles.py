@@ -48,6 +48,24 @@ def load(me: Thread, cursor: Cursor, matrix: Packed, tile: gl.tensor, T: gl.cons
 
 
 @gluon.jit
+def load_by_pages(
+    me: Thread, cursor: Cursor, matrix: Packed, tile: gl.tensor, T: gl.constexpr, G: gl.constexpr
+) -> Cursor:
+    """`load`, for a tile that may be in the host's memory.
+
+    A bf16 slot takes 1 KiB from each of 16 rows. Over PCIe, reading a quarter of every page at a time halves the rate.
+    """
+    SLOTS: gl.constexpr = 4
+    if T.bits == 16 and G.bulk_copy and T.blocks % (SLOTS * T.slot_blocks) == 0 and G.slots > SLOTS:
+        for first in range(0, T.blocks, SLOTS * T.slot_blocks):
+            source = piece(matrix, tile, first, 0, 0, gl.to_tensor(0), T)[0]
+            cursor = ring.fill_by_rows(me, cursor, source, T.blocks * 128, SLOTS, G)
+    else:
+        cursor = load(me, cursor, matrix, tile, T, G)
+    return cursor
+
+
+@gluon.jit
 def _fragments(me: Thread, slot: gl.tensor, block: gl.tensor, T: gl.constexpr) -> gl.tuple:
     """The four 16 x 16 A operands of a block in a slot. FP8's are not scaled yet."""
     fragments = ()

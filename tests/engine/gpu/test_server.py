@@ -66,12 +66,14 @@ def test_answers_agree_with_the_decoder(tiny_model, tmp_path, kind, flags, path,
     with Server("--model", folder, "--served-model-name", "tiny", *limits, *flags) as server:
         assert path in server.log
         client = server.client()
-        for prompts in [CASES[2]["prompt_ids"]], *([case["prompt_ids"] for case in CASES] * n for n in (1, 4)):
-            with ThreadPoolExecutor(len(prompts)) as pool:
+        for streams in (1, 6, 24):
+            prompts = [case["prompt_ids"] for case in CASES] * max(1, streams // len(CASES))
+            with ThreadPoolExecutor(streams) as pool:
                 choices = list(pool.map(lambda prompt: complete(client, prompt, tokens), prompts))
             found = np.concatenate([errors(decoder, *pair) for pair in zip(prompts, choices, strict=True)])
-            print(f"{len(prompts)} streams: median error {np.median(found):.3f}")
-            assert np.median(found) < 0.05  # the official code in bf16 gives this, and a mistake 0.39 or more
+            print(f"{streams} streams: median error {np.median(found):.3f}")
+            # In bf16 the official code gives 0.05, and a mistake 0.39 or more. PyTorch's 8-bit cache alone gives 0.04.
+            assert np.median(found) < (0.1 if "--kv-cache" in flags else 0.05)
 
         chat = {"model": "tiny", "messages": CASES[2]["messages"], "max_tokens": tokens, "seed": 5, "top_p": 0.9}
         client.chat.completions.create(**chat)  # so that both of the next find the same prefix in the cache
@@ -94,8 +96,7 @@ def test_a_kernel_gives_up_on_a_peer_that_never_answers():
         import torch
         from ling.engine.gpu.peers import looped_back
         from ling.model.config import Shard
-        from tests.fixtures import published
-from tests.kernels.decode.rig import Rig, config_of, random_decoder
+        from tests.kernels.decode.rig import Rig, config_of, random_decoder
         config = config_of("tiny", layers=1)
         decoder = random_decoder(config, "cuda", shard=Shard.of(config, 2, 2))
         peers = looped_back(decoder)

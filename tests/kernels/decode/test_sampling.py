@@ -71,6 +71,7 @@ def compare(device, rows, vocabulary, seed, steps=4):
         assert torch.equal(getattr(ours, name).cpu(), tensor), name
 
 
+@pytest.mark.parametrize("gpu", [{"programs": 13}], indirect=True)
 @pytest.mark.parametrize("seed", range(4))
 def test_every_setting_in_any_mix(gpu, seed):
     compare(gpu, rows=40, vocabulary=1203, seed=seed)

@@ -88,10 +88,15 @@ REAL_SHAPES = [
 @pytest.mark.parametrize(("config", "quantize", "largest"), REAL_SHAPES)
 def test_real_shapes(config, quantize, largest):
     decoder = random_decoder(config, "cuda", quantize, largest)
+    assert_rows_are_independent(Rig(decoder, [min(c, 30000) for c in LONG], room=4), steps=4, repeats=300)
+    if decoder.weights.router_bias is not None:
+        # One rounding flips a near tie between random experts in about half of all steps, so the bias decides here.
+        bias = decoder.weights.router_bias
+        bias.copy_(2.0 * torch.rand_like(bias).argsort(1))
     errors = decode_and_compare(Rig(decoder, [1000, 3], room=256), launches=8 if config.layers < 5 else 1, steps=32)
+    print(f"median error {errors.median():.4f}, largest {errors.max():.4f}")
     assert errors.median() < 0.03
     assert errors[-16:].median() < 0.03
-    assert_rows_are_independent(Rig(decoder, [min(c, 30000) for c in LONG], room=4), steps=4, repeats=300)
 
 
 @on_gpu
