@@ -29,10 +29,11 @@ def _matrices(weights: Weights) -> dict[str, Matrix | None]:
 
 
 def kernel_shape(config: ModelConfig, shard: Shard, weights: Weights, int8_cache: bool = False) -> Shape:
-    tilings = {
-        name: Tiling.of(matrix.bits, matrix.shape[-2], matrix.shape[-1], matrix.floating) if matrix else ABSENT
-        for name, matrix in _matrices(weights).items()
-    }
+    tilings = dict.fromkeys(_matrices(weights), ABSENT)
+    for name, matrix in _matrices(weights).items():
+        if matrix:
+            on_host = weights.expert_store is not None and name.startswith("experts")
+            tilings[name] = Tiling.of(matrix.bits, matrix.shape[-2], matrix.shape[-1], matrix.floating, on_host)
     return Shape(
         ranks=shard.tp,
         layers=len(shard.layers),

@@ -33,7 +33,7 @@ from ling.model.sampler import SlotState, score_prompt
 from ling.model.weights import Weights
 from ling.settings import Settings
 
-LAUNCH_SECONDS = 0.0045  # two launches are queued, so a cancellation or an arrival waits about twice this
+LAUNCH_SECONDS = 0.005  # two launches are queued, so a cancellation or an arrival waits about twice this
 
 log = logging.getLogger(__name__)
 

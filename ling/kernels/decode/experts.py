@@ -40,10 +40,7 @@ def load_up(me: Thread, cursor: Cursor, model: Model, layer: gl.tensor, G: gl.co
     first, end = _up_share(me, G)
     for work in range(first, end):
         stack, tile = _find(model, layer, routing.choice(me, work // T.tiles, G).expert, work % T.tiles, False, G)
-        if G.shape.expert_table:
-            cursor = tiles.load_by_pages(me, cursor, stack, tile, T, G)
-        else:
-            cursor = tiles.load(me, cursor, stack, tile, T, G)
+        cursor = tiles.load(me, cursor, stack, tile, T, G)
     return cursor
 
 

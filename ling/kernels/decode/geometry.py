@@ -15,8 +15,9 @@ BLOCK_COLUMNS = gl.constexpr(64)  # a block is 64 columns of a tile; warp w mult
 WINDOW_BLOCKS = gl.constexpr(32)  # blocks of input that are staged at once when they are used once
 SLOT_BYTES = gl.constexpr(18432)  # one slot of the ring: 16 KiB of weights or cache, then scales or padding
 SLOT_SCALES = gl.constexpr(16384)
-PIECE_PITCH = gl.constexpr(1024 + 16)  # the 16 bytes put the 8 rows of an ldmatrix in different banks
-LINE_PITCH = gl.constexpr(128 + 16)  # a line is one row's input to one block
+# The padding spreads the 8 rows of an ldmatrix over the banks. With only 16 bytes, copies would split sectors.
+PIECE_PITCH = gl.constexpr(1024 + 32)
+LINE_PITCH = gl.constexpr(128 + 16)  # a line is one row's input to one block, padded likewise
 SUMS_PITCH = gl.constexpr(80)  # one row's 16 partial sums of a tile, padded likewise
 PAGE_TOKENS = gl.constexpr(16)
 SPAN_TOKENS = gl.constexpr(64)  # positions that attention takes at once: two slots
@@ -39,19 +40,28 @@ class Tiling:
     bits: int
     floating: bool  # FP8, not integers
     scale_bytes: int  # of one block
+    pitch: int  # bytes between the rows of a bf16 tile in a slot
     tiles: int
     blocks: int  # in one tile
     slot_blocks: int  # that fill one slot
     lines: int  # blocks of a tile that fall to each warp
 
     @staticmethod
-    def of(bits: int, rows: int, columns: int, floating: bool = False) -> "Tiling":
+    def of(bits: int, rows: int, columns: int, floating: bool = False, on_host: bool = False) -> "Tiling":
         if rows % TILE_ROWS.value or columns % BLOCK_COLUMNS.value:
             raise ValueError(f"The GPU kernels need matrices in multiples of 16 x 64, and one is {rows} x {columns}.")
         blocks = columns // BLOCK_COLUMNS.value
+        pitch = 1024 if on_host else PIECE_PITCH.value  # a copy to an address off 128 bytes crosses PCIe in small parts
         scale_bytes = 16 if floating else 256 // bits
         return Tiling(
-            bits, floating, scale_bytes, rows // TILE_ROWS.value, blocks, 128 // bits, cdiv(blocks, MATH_WARPS.value)
+            bits,
+            floating,
+            scale_bytes,
+            pitch,
+            rows // TILE_ROWS.value,
+            blocks,
+            128 // bits,
+            cdiv(blocks, MATH_WARPS.value),
         )
 
 
@@ -260,7 +270,7 @@ def plan_geometry(
         warp_lines=warp_lines,
         plan_bytes=plan_bytes,
         slots=slots,
-        loaders=1 if capability >= 90 else 4,
+        loaders=(1 if rows == 1 else 2) if capability >= 90 else 4,
         slots_in_flight=2 if shape.qkv.bits < 16 and rows == 1 else 3,
         shared=shared,
         shared_bytes=shared.ring + slots * SLOT_BYTES.value,

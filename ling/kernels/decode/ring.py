@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ling.kernels.decode import ptx, warp
-from ling.kernels.decode.geometry import MATH_WARPS, PIECE_PITCH, SLOT_BYTES, TILE_ROWS
+from ling.kernels.decode.geometry import MATH_WARPS, SLOT_BYTES
 from ling.kernels.decode.thread import Thread
 
 MOST_TRIES = gl.constexpr(1 << 28)
@@ -115,24 +115,21 @@ def fill(me: Thread, cursor: Cursor, source: gl.tensor, offset: gl.tensor, size:
     full = _barrier(me, cursor.slot, FULL, G)
     target = address(me, cursor, G) + offset
     if G.bulk_copy:
-        _expect(me, full, total)
-        _copy_in_bulk(target, source, size, full)
+        _copy_in_bulk(me, target, source, size, total, full)
     else:
         _copy_by_lanes(me, target, source, size, full)
     return advance(cursor, G)
 
 
 @gluon.jit
-def _expect(me: Thread, full: gl.tensor, total: gl.tensor) -> None:
+def _copy_in_bulk(
+    me: Thread, target: gl.tensor, source: gl.tensor, size: gl.tensor, total: gl.tensor, full: gl.tensor
+) -> None:
     ptx.ordered(
         "{ .reg .b64 state; @$3 mbarrier.arrive.expect_tx.shared.b64 state, [$1], $2; }",
         "=r,r,r,b",
         (full, total, me.lane == 0),
     )
-
-
-@gluon.jit
-def _copy_in_bulk(target: gl.tensor, source: gl.tensor, size: gl.tensor, full: gl.tensor) -> None:
     # Evict-first keeps the stream from pushing mailboxes and norm weights out of L2.
     ptx.ordered(
         "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
@@ -142,24 +139,6 @@ def _copy_in_bulk(target: gl.tensor, source: gl.tensor, size: gl.tensor, full: g
         (target, source, size, full, size > 0),
     )
     warp.synchronize()
-
-
-@gluon.jit
-def fill_by_rows(
-    me: Thread, cursor: Cursor, source: gl.tensor, PITCH: gl.constexpr, SLOTS: gl.constexpr, G: gl.constexpr
-) -> Cursor:
-    """Loads SLOTS slots with 16 rows of that many KiB each, a whole row before the next. Needs the copy engine."""
-    part, mine = me.lane % SLOTS, cursor
-    for i in gl.static_range(SLOTS):
-        _wait(_barrier(me, cursor.slot, EMPTY, G), cursor.lap ^ 1, G)
-        _expect(me, _barrier(me, cursor.slot, FULL, G), TILE_ROWS * 1024)
-        mine = Cursor(gl.where(part == i, cursor.slot, mine.slot), mine.lap, mine.side)
-        cursor = advance(cursor, G)
-    for first in gl.static_range(0, TILE_ROWS, 32 // SLOTS):
-        row = first + me.lane // SLOTS
-        target, full = address(me, mine, G) + row * PIECE_PITCH, _barrier(me, mine.slot, FULL, G)
-        _copy_in_bulk(target, source + (row * PITCH + part * 1024), gl.to_tensor(1024), full)
-    return cursor
 
 
 @gluon.jit

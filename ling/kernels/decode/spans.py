@@ -1,7 +1,7 @@
 """Attention over one span of 64 positions in the ring, for the query heads of one KV head, in either cache format.
 
 A bf16 span fills two slots, as 4 pages of 8 pieces that each hold K and V of 2 positions. The 8 rows of an ldmatrix
-come from the 8 pieces of a page, which the padding between pieces puts in different banks. An int8 span fills one
+come from the 8 pieces of a page, which the padding between pieces spreads over the banks. An int8 span fills one
 slot, and its entries are K's codes, V's codes, the two scales and padding.
 """
 

@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from ling.kernels.decode import ptx, ring, staging
 from ling.kernels.decode.arguments import Packed
-from ling.kernels.decode.geometry import LINE_PITCH, MATH_WARPS, PIECE_PITCH, SLOT_SCALES, SUMS_PITCH, TILE_ROWS
+from ling.kernels.decode.geometry import LINE_PITCH, MATH_WARPS, SLOT_SCALES, SUMS_PITCH, TILE_ROWS
 from ling.kernels.decode.ring import Cursor
 from ling.kernels.decode.thread import Thread, math_barrier
 from ling.kernels.dequantize import INT4_SUM_FACTOR, fp8_pair, int4_fragment, int8_pair
@@ -31,7 +31,7 @@ def piece(
     """
     if T.bits == 16:
         source = matrix.data.to(gl.int64) + ((tile.to(gl.int64) * TILE_ROWS + part) * T.blocks + first) * 128
-        return source, part * PIECE_PITCH + place * 128, gl.where(part < TILE_ROWS, count * 128, 0)
+        return source, part * T.pitch + place * 128, gl.where(part < TILE_ROWS, count * 128, 0)
     else:
         block_bytes = gl.where(part == 0, 128 * T.bits, T.scale_bytes)
         base = gl.where(part == 0, matrix.data.to(gl.int64), matrix.scales.to(gl.int64))
@@ -48,29 +48,11 @@ def load(me: Thread, cursor: Cursor, matrix: Packed, tile: gl.tensor, T: gl.cons
 
 
 @gluon.jit
-def load_by_pages(
-    me: Thread, cursor: Cursor, matrix: Packed, tile: gl.tensor, T: gl.constexpr, G: gl.constexpr
-) -> Cursor:
-    """`load`, for a tile that may be in the host's memory.
-
-    A bf16 slot takes 1 KiB from each of 16 rows. Over PCIe, reading a quarter of every page at a time halves the rate.
-    """
-    SLOTS: gl.constexpr = 4
-    if T.bits == 16 and G.bulk_copy and T.blocks % (SLOTS * T.slot_blocks) == 0 and G.slots > SLOTS:
-        for first in range(0, T.blocks, SLOTS * T.slot_blocks):
-            source = piece(matrix, tile, first, 0, 0, gl.to_tensor(0), T)[0]
-            cursor = ring.fill_by_rows(me, cursor, source, T.blocks * 128, SLOTS, G)
-    else:
-        cursor = load(me, cursor, matrix, tile, T, G)
-    return cursor
-
-
-@gluon.jit
 def _fragments(me: Thread, slot: gl.tensor, block: gl.tensor, T: gl.constexpr) -> gl.tuple:
     """The four 16 x 16 A operands of a block in a slot. FP8's are not scaled yet."""
     fragments = ()
     if T.bits == 16:
-        row = slot + (me.lane & 15) * PIECE_PITCH + (me.lane >> 4) * 16 + block * 128
+        row = slot + (me.lane & 15) * T.pitch + (me.lane >> 4) * 16 + block * 128
         for step in gl.static_range(4):
             fragments = fragments + (ptx.load_matrices(row + step * 32),)
     elif T.floating:

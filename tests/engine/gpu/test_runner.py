@@ -69,8 +69,7 @@ def test_drafts_change_no_token_and_no_bit(decoder):
 
 
 def test_experts_in_host_memory_change_no_bit(decoder):
-    config = config_of("tiny", layers=1, dense_layers=0, hidden=2048, heads=4, kv_heads=1, expert_width=64)
-    decoder = random_decoder(config, decoder.rope.device)  # in bf16, with rows long enough to fill four slots
+    decoder = random_decoder(decoder.config, decoder.rope.device)  # in bf16, whose slots are laid out differently then
     batch = batch_of([[7], [9]], [2, 2], stops=[0])
     resident = runner_of(decoder).launch(batch)()
     device, experts = decoder.rope.device, decoder.weights.experts
