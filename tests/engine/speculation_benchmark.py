@@ -26,7 +26,7 @@ from ling.mesh import Mesh
 from ling.settings import CPU_MODEL, Settings
 
 # Milliseconds for a megakernel step of 1, 2, 4, 8 and 16 tokens, at Ling-mini-2.0's shape.
-H100_STEPS = {"int4": (0.45, 0.60, 0.8, 1.17, 1.9), "bf16": (0.86, 1.2, 1.8, 2.9, 4.8)}
+H100_STEPS = {"int4": (0.447, 0.616, 0.821, 1.178, 1.898), "bf16": (0.848, 1.196, 1.771, 2.869, 4.769)}
 LAUNCH_SECONDS = 0.0045
 
 CODE = """def read_orders(path):

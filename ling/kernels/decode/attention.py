@@ -163,7 +163,7 @@ def _attend_run(
         first = _first_span(run, split, G)
         for span in range(first, _first_span(run, split + 1, G)):
             if span > first:
-                cursor = spans.release(me, cursor, G)
+                cursor = spans.release(me, cursor, softmax, G)
             slots = spans.take(me, cursor, G)
             last = run.position - span * SPAN_TOKENS
             if (last < SPAN_TOKENS) & (me.warp < 2):
@@ -178,7 +178,7 @@ def _attend_run(
         _send_split(me, run, split, softmax, G)
         if (me.warp < 2) & (split + 1 == run.end_split):
             ring.order_slot_writes(G)
-        cursor = spans.release(me, cursor, G)
+        cursor = spans.release(me, cursor, softmax, G)
     return cursor
 
 

@@ -173,7 +173,7 @@ def _multiply_group(
                     # A spare place holds stale bytes, perhaps NaN, so the first place is read instead.
                     block = gl.where(place < count, place * T.blocks, 0) + (j - first) * MATH_WARPS + me.warp
                     sums = tiles.multiply_block(me, sums, slot, block, inputs, T)
-        cursor = ring.release(me, cursor, G)
+        cursor = tiles.release(me, cursor, sums, G)
     return cursor, sums
 
 

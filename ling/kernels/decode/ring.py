@@ -92,12 +92,18 @@ def take(me: Thread, cursor: Cursor, G: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def release(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
+def release(me: Thread, cursor: Cursor, result: gl.tensor, G: gl.constexpr) -> Cursor:
+    """`result` is a float that all of the warp's reads of the slot feed into.
+
+    An arrival can overtake reads that are still queued, and so can the copy engine's next write. So the barrier's
+    address is made to depend on `result`. A fence here would also wait for the mailbox reads that are in flight.
+    """
+    after_reads = ptx.as_word(result) & me.lane if G.bulk_copy else 0  # 0 in the lane that arrives
     warp.synchronize()
     ptx.ordered(
         "{ .reg .b64 state; @$2 mbarrier.arrive.shared.b64 state, [$1]; }",
         "=r,r,b",
-        (_barrier(me, cursor.slot, EMPTY, G), me.lane == 0),
+        (_barrier(me, cursor.slot, EMPTY, G) + after_reads, me.lane == 0),
     )
     return advance(cursor, G)
 

@@ -46,6 +46,6 @@ def down(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
                     inputs = inputs + (words[group * 8 : group * 8 + 8],)
                 if T.blocks % MATH_WARPS == 0 or j * MATH_WARPS + me.warp < T.blocks:
                     sums = tiles.multiply_block(me, sums, slot, (j - first) * MATH_WARPS + me.warp, inputs, T)
-            cursor = ring.release(me, cursor, G)
+            cursor = tiles.release(me, cursor, sums, G)
         cursor = residual.hold(me, cursor, sums, tile, T, G)
     return cursor

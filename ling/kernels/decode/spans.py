@@ -50,9 +50,10 @@ def take(me: Thread, cursor: Cursor, G: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def release(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
-    cursor = ring.release(me, cursor, G)
-    return cursor if G.shape.int8_cache else ring.release(me, cursor, G)
+def release(me: Thread, cursor: Cursor, softmax: Softmax, G: gl.constexpr) -> Cursor:
+    weighed = softmax.sums[0] + softmax.sums[2]  # one from each of the two chains of MMAs that read the values
+    cursor = ring.release(me, cursor, weighed, G)
+    return cursor if G.shape.int8_cache else ring.release(me, cursor, weighed, G)
 
 
 @gluon.jit

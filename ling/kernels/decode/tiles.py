@@ -124,6 +124,12 @@ def multiply_block(
 
 
 @gluon.jit
+def release(me: Thread, cursor: Cursor, sums: gl.tuple, G: gl.constexpr) -> Cursor:
+    """Gives back a slot whose blocks went into `sums`. Every weight feeds one of the first group's accumulators."""
+    return ring.release(me, cursor, sums[0][0][0] + sums[0][1][0], G)
+
+
+@gluon.jit
 def multiply(
     me: Thread, cursor: Cursor, sums: gl.tuple, blocks: gl.tensor, T: gl.constexpr, G: gl.constexpr
 ) -> gl.tuple:
@@ -139,7 +145,7 @@ def multiply(
                     line += (first + j * MATH_WARPS) * (G.rows * LINE_PITCH // MATH_WARPS)
                     inputs = inputs + (staged_input(me, line),)
                 sums = multiply_block(me, sums, slot, block, inputs, T)
-        cursor = ring.release(me, cursor, G)
+        cursor = release(me, cursor, sums, G)
     return cursor, sums
 
 
