@@ -265,6 +265,11 @@ def _option(config: ModelConfig, tp: int, ep: int, precision: str, settings: Set
     )
 
 
+def _size_flag(size: int) -> str:
+    units = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6}
+    return next((f"{size // one}{unit}" for unit, one in units.items() if size % one == 0), f"{size / 2**20:.10g}MiB")
+
+
 def _command(settings: Settings, shard: Shard, hardware: Hardware) -> str:
     flags: dict[str, object] = {"model": settings.model, "quantize": settings.quantize}
     if shard.tp > 1:
@@ -274,7 +279,7 @@ def _command(settings: Settings, shard: Shard, hardware: Hardware) -> str:
     }
     for name in ("memory_limit", "expert_memory"):
         if size := getattr(settings, name):
-            flags[name] = f"{size / 2**20:.10g}MiB" if size % 2**30 else f"{size // 2**30}GiB"
+            flags[name] = _size_flag(size)
     words = [
         "ling",
         "serve",

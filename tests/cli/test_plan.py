@@ -111,3 +111,9 @@ def test_an_8_bit_cache_yarn_and_stages(capsys):
     assert small["cache_tokens"] / plain["cache_tokens"] == pytest.approx(512 / 272, rel=0.01)
     assert (small["context"], settings_of(small).kv_cache, settings_of(small).yarn) == (131072, "int8", 4)
     assert staged["weight_bytes"] < 0.55 * plain["weight_bytes"] and settings_of(staged).pp == 2
+
+
+@pytest.mark.parametrize("size", ["16GB", "16GiB", "15500MB", "15500MiB"])
+def test_the_command_repeats_a_size_as_it_was_given(capsys, size):
+    best = plan(capsys, "ling-mini", f"--gpu h100 --memory-limit {size}")[1]["recommended"]
+    assert f"--memory-limit {size}" in best["command"]
