@@ -39,18 +39,6 @@ class Mesh:
     def tp_rank(self) -> int:
         return self.rank % self.tp
 
-    @property
-    def expert_tp(self) -> int:
-        return self.tp // self.ep
-
-    @property
-    def ep_rank(self) -> int:
-        return self.tp_rank // self.expert_tp
-
-    @property
-    def expert_tp_rank(self) -> int:
-        return self.tp_rank % self.expert_tp
-
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sum a contiguous tensor over this stage's ranks, in place, and return it."""
         if self.tp > 1:

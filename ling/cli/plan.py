@@ -116,8 +116,6 @@ def run(args: argparse.Namespace) -> int:
     hardware = _hardware(args, settings)
     settings = replace(settings, model=settings.model or (GPU_MODEL if hardware.gpus else CPU_MODEL))
     config = read_config(str(settings.model)).with_yarn(settings.yarn)
-    if (settings.max_model_len or 0) > config.max_positions:
-        raise SettingsError(f"--max-model-len is {settings.max_model_len}, but this model's is {config.max_positions}.")
     options = list_options(config, settings, hardware)
     best = recommend(options)
     tiered = list_tiered(config, settings, hardware, options)
@@ -239,9 +237,10 @@ def _option(config: ModelConfig, tp: int, ep: int, precision: str, settings: Set
     else:
         scratch = budget.slot_bytes(config, settings.max_batch_size) + budget.CPU_RUNTIME_BYTES
         limit = budget.cpu_limit(settings, weights + scratch, hardware.free_bytes)
+    wanted = budget.wanted_context(settings, config)
     try:
         blocks = budget.cache_blocks(limit, weights + scratch, block)
-        context = budget.fitted_context(settings, settings.max_model_len or config.max_positions, blocks)
+        context = budget.fitted_context(settings, wanted, blocks)
     except SettingsError:
         blocks = context = 0
     read = step_bytes(config, Shard.of(config, tp, ep), itemsize, settings.quantize)  # stages take turns

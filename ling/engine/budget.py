@@ -59,6 +59,15 @@ def host_pages(settings: Settings, block_bytes: int, machine_bytes: int) -> int:
     return settings.host_cache // block_bytes
 
 
+def wanted_context(settings: Settings, config: ModelConfig) -> int:
+    context = settings.max_model_len or config.max_positions
+    if context > config.max_positions:
+        raise SettingsError(
+            f"--max-model-len is {context}, but this model's is {config.max_positions}. --yarn stretches it."
+        )
+    return context
+
+
 def fitted_context(settings: Settings, context: int, blocks: int) -> int:
     """`context`, or as much of it as the cache holds. One that was asked for is refused instead of shortened."""
     room = (blocks - 1) * BLOCK_TOKENS

@@ -24,7 +24,7 @@ from ling.model.hub import find_model
 from ling.model.loader import load_weights
 from ling.model.memory import expert_count, kv_block_bytes, resident_experts, weight_bytes
 from ling.model.weights import Weights
-from ling.settings import CPU_MODEL, GPU_MODEL, Settings, SettingsError, flag_name
+from ling.settings import CPU_MODEL, GPU_MODEL, Settings, flag_name
 from ling.text.tokenizer import load_tokenizer
 
 _SHARED_SETTINGS = (
@@ -71,11 +71,7 @@ class Model:
         facts["--pin-dir"] = bool(settings.pin_dir and prepare_folder(settings.pin_dir))
         require_agreement(mesh, facts | {flag_name(name): getattr(settings, name) for name in _SHARED_SETTINGS})
 
-        self.context = settings.max_model_len or config.max_positions
-        if self.context > config.max_positions:
-            raise SettingsError(
-                f"--max-model-len is {self.context}, but this model's is {config.max_positions}. --yarn stretches it."
-            )
+        self.context = budget.wanted_context(settings, config)
         self.dtype: torch.dtype = getattr(torch, budget.dtype_name(settings, config, self._on_gpu))
         self.quantize = settings.quantize or config.stored_quantize
         tiled = self._on_gpu or bool(self.quantize)
