@@ -215,6 +215,8 @@ def test_a_launch_that_never_ends_breaks_the_engine(tiny_model, gate, monkeypatc
             with pytest.raises(Unavailable, match="A launch took over 1 seconds"):
                 wait()
         assert engine.state == "broken"
+        gate.set()  # `stop` leaves a broken engine's thread running, and one inside torch at exit aborts Python
+        engine._thread.join(1)
 
 
 @pytest.mark.parametrize(
