@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 
 MATH_WARPS = gl.constexpr(8)  # the loader warps come next
 LAUNCH_WARPS = 16  # Triton launches powers of two; the spare warps leave at once
+LAUNCH_REGISTERS = gl.constexpr(128)  # that each thread starts with, which takes all of a processor's
 MOST_ROWS = gl.constexpr(16)
 TILE_ROWS = gl.constexpr(16)  # a tile is 16 rows of a matrix: the A operand of one MMA
 BLOCK_COLUMNS = gl.constexpr(64)  # a block is 64 columns of a tile; warp w multiplies blocks w, w + 8, ...
@@ -191,6 +192,7 @@ class Geometry:
     plan_bytes: int
     slots: int
     loaders: int  # warps; each issues its share of a slot's pieces
+    math_registers: int  # of a thread; from Hopper on, the other warps can give up some of theirs
     slots_in_flight: int  # deeper queues add no bandwidth, and slow the hand-overs down
     shared: SharedLayout
     shared_bytes: int
@@ -271,6 +273,7 @@ def plan_geometry(
         plan_bytes=plan_bytes,
         slots=slots,
         loaders=(1 if rows == 1 else 2) if capability >= 90 else 4,
+        math_registers=168 if capability >= 90 else LAUNCH_REGISTERS.value,
         slots_in_flight=2 if shape.qkv.bits < 16 and rows == 1 else 3,
         shared=shared,
         shared_bytes=shared.ring + slots * SLOT_BYTES.value,

@@ -13,6 +13,7 @@ from torch import Tensor
 from ling.kernels.card import card
 from ling.kernels.decode.arguments import HEADER, RESULT, ROW, Constants, Model, Sampler
 from ling.kernels.decode.geometry import (
+    LAUNCH_REGISTERS,
     LAUNCH_WARPS,
     MOST_ROWS,
     RECORD_CELLS,
@@ -36,7 +37,7 @@ _TEAMS = 4  # of programs when sampling alone, which gives each of 64 rows warps
 _LAST_TAG = 2**31 - 2 * MOST_STEPS * TAGS_PER_STEP.value
 # Fused multiply-adds are written out, so that every variant rounds alike. A cooperative launch has all programs
 # resident at once, which their waits on each other need.
-OPTIONS = {"enable_fp_fusion": False, "launch_cooperative_grid": True}
+OPTIONS = {"enable_fp_fusion": False, "launch_cooperative_grid": True, "maxnreg": LAUNCH_REGISTERS.value}
 
 
 class Launches:

@@ -21,7 +21,7 @@ from ling.kernels.decode import (
 )
 from ling.kernels.decode.arguments import Model, Sampler, header, header_field, row_int
 from ling.kernels.decode.attention import Pages
-from ling.kernels.decode.geometry import MATH_WARPS, TAGS_PER_STEP, TILE_ROWS
+from ling.kernels.decode.geometry import LAUNCH_REGISTERS, MATH_WARPS, TAGS_PER_STEP, TILE_ROWS
 from ling.kernels.decode.projections import dealt, load_dealt
 from ling.kernels.decode.ring import Cursor
 from ling.kernels.decode.thread import Thread, loader_barrier, math_barrier, stamp
@@ -272,9 +272,12 @@ def run_program(
         ring.initialize(me, G)
     ptx.barrier(0, gl.num_warps() * 32)
     if me.warp < MATH_WARPS:
+        thread.keep_registers(G.math_registers)
         _run_steps(me, model, _pages(launch, cache), layer_stride, launch, sampler, logits, G)
-    elif me.warp < MATH_WARPS + G.loaders:
-        _load_steps(me, model, _pages(launch, cache), layer_stride, G)
+    else:
+        thread.keep_registers(2 * LAUNCH_REGISTERS - G.math_registers)
+        if me.warp < MATH_WARPS + G.loaders:
+            _load_steps(me, model, _pages(launch, cache), layer_stride, G)
 
 
 @gluon.jit(do_not_specialize=["layer_stride"])
