@@ -133,7 +133,7 @@ class Settings:
     drain_timeout: float = _flag(25.0, "seconds that open requests get after SIGTERM", _seconds, "SECONDS")
     rank_timeout: float = _flag(20.0, "seconds after which a silent rank or GPU is lost", number(float, 1), "SECONDS")
     share_gpu: bool = _flag(False, "let several ranks use one GPU, which is slow but tests a split", _switch)
-    nccl_only: bool = _flag(False, "sum across GPUs with NCCL instead of peer memory; no megakernel", _switch)
+    nccl_only: bool = _flag(False, "sum across GPUs with NCCL instead of inside the megakernel", _switch)
     api_key: str | None = _flag(None, "key that clients must send as a bearer token", metavar="KEY", secret=True)
     admin_key: str | None = _flag(None, "key that opens the admin routes", metavar="KEY", secret=True)
     allow_no_api_key: bool = _flag(False, "listen beyond loopback without --api-key", _switch)

@@ -41,6 +41,9 @@ class Stage:
         self._timeout = timedelta(seconds=seconds)  # a group's own time-out bounds only collectives
         self._thread = ThreadPoolExecutor(1, "stage", torch.get_device_module(mesh.device).set_device, (mesh.device,))
 
+    def rows_per_launch(self, streams: int) -> int:
+        return -(-streams // self._mesh.pp)  # so that every stage has a batch
+
     def steps_per_launch(self, rows: int, context: int) -> int:
         return 1
 

@@ -20,6 +20,9 @@ class Runner(Protocol):
     def path(self) -> str:
         """Names the code that decodes, for the log."""
 
+    def rows_per_launch(self, streams: int) -> int:
+        """How many of `streams` decoding streams to run at once. If fewer, they take turns."""
+
     def steps_per_launch(self, rows: int, context: int) -> int:
         """The largest budget for `rows` decoding rows that hold `context` positions between them."""
 

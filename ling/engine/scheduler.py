@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from ling.engine.sequence import Limits, Sequence
 from ling.engine.speculation import Choice, Speculator
 
 _PADDED_AREA = 16  # a prompt matrix, padding included, holds at most this many times the batch's token budget
+_TURN = attrgetter("turn")
 
 
 @dataclass(frozen=True, slots=True)
@@ -256,8 +258,7 @@ class Scheduler:
     def _plan_decode(self, streams: list[Sequence]) -> Plan | None:
         if self._verifying:
             return None
-        if self._stages > 1:
-            streams = self._one_stages_share(streams)
+        streams = self._whose_turn(streams)
         # A grammar needs each token on the host. Its neighbours keep step with it, or it would crawl behind them.
         constrained = [s for s in streams if s.request.constraint]
         if any(s.scheduled >= len(s.tokens) for s in constrained):
@@ -282,6 +283,8 @@ class Scheduler:
             budgets.append(end - sequence.scheduled)
         if not rows:
             return None
+        for sequence in sorted(rows, key=_TURN):
+            sequence.turn = next(self._turns)
         if drafts:
             tokens = np.full((len(rows), max(budgets)), PAD, np.int32)
             for row, (sequence, length) in enumerate(zip(rows, budgets, strict=True)):
@@ -290,13 +293,12 @@ class Scheduler:
         last = [s.tokens[s.scheduled] if s.scheduled < len(s.tokens) else CARRY for s in rows]
         return self._commit(rows, np.array(last, np.int32)[:, None], [1] * len(rows), budgets)
 
-    def _one_stages_share(self, streams: list[Sequence]) -> list[Sequence]:
-        """Streams take turns, so that every stage has a batch. Only those whose last token has come back can go."""
-        ready = sorted((s for s in streams if s.scheduled < len(s.tokens)), key=lambda s: s.turn)
-        chosen = set(ready[: -(-len(streams) // self._stages)])
-        turn = next(self._turns)
-        for sequence in chosen:
-            sequence.turn = turn
+    def _whose_turn(self, streams: list[Sequence]) -> list[Sequence]:
+        """Those that have waited longest. With stages, only those whose last token has come back can go."""
+        rows = self._runner.rows_per_launch(len(streams))
+        if self._stages > 1:
+            streams = [s for s in streams if s.scheduled < len(s.tokens)]
+        chosen = set(sorted(streams, key=_TURN)[:rows])
         return [s for s in streams if s in chosen]
 
     def _make_room(self, sequence: Sequence, end: int) -> int:

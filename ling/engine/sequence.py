@@ -54,7 +54,7 @@ class Sequence:
         self.slot = -1  # while waiting, and once finished
         self.scheduled = 0
         self.drafter: Drafter | None = None
-        self.turn = 0  # when it last entered a pipeline
+        self.turn = 0  # rises each time that it is decoded
         self.prefill_end = 0  # tokens known when it was given its slot
         self.queued_seconds: float | None = None  # set when it first runs
         self.cached_tokens = 0

@@ -39,6 +39,9 @@ class TorchRunner:
         self._host_tier = HostTier(self.cache, settings.host_cache)
         self._weight_bytes = cache(partial(step_bytes, config, shard, dtype.itemsize, settings.quantize))
 
+    def rows_per_launch(self, streams: int) -> int:
+        return streams
+
     def steps_per_launch(self, rows: int, context: int) -> int:
         return 1
 
@@ -48,8 +51,8 @@ class TorchRunner:
 
     @torch.inference_mode()
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
-        self._host_tier.move(batch.transfers)
-        outcome = replace(self._compute(batch), expert_hits=self._decoder.weights.expert_hits)
+        with self._host_tier.moving(batch.transfers):
+            outcome = replace(self._compute(batch), expert_hits=self._decoder.weights.expert_hits)
         return lambda: outcome
 
     def _compute(self, batch: Batch) -> Outcome:

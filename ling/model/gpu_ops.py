@@ -1,5 +1,6 @@
 """The decoder's operations on a GPU. `TorchOps` defines each result; none here waits for the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,9 +65,9 @@ class GpuOps:
         """How many pieces of attention fill the card."""
         return max(1, tile.programs * self.card.programs // len(self.shard.kv_heads))
 
-    def begin(self, tokens: GpuTokens) -> None:
+    def begin(self, tokens: GpuTokens, restored: Sequence[torch.cuda.Event] = ()) -> None:
         self.counts.zero_()
-        self._tokens, self._moe_layers_done = tokens, 0
+        self._tokens, self._moe_layers_done, self._restored = tokens, 0, iter(restored)
 
     def embed(self, ids: Tensor, embedding: Tensor) -> Tensor:
         return residual.embed(self.card, ids, self.last_token, embedding, self.config.embedding_scale)
@@ -87,6 +88,8 @@ class GpuOps:
     def attend(self, qkv: Any, qk_norm: Tensor | None, turns: Tensor, cache: Tensor, tokens: Any) -> Tensor:
         """`qkv` is what `linear` returned, and `tokens` a `GpuTokens`."""
         c, arrivals = self.config, self._arrivals[tokens.tile]
+        if event := next(self._restored, None):
+            event.wait()
         queries = rope.turn(self.card, qkv.values, qk_norm, c.norm_eps, turns, tokens.positions, tokens.places, cache)
         out = attention.attend(
             self.card, tokens.tile, queries, cache, tokens.work, tokens.tables, arrivals, c.score_scale

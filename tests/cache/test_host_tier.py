@@ -17,23 +17,25 @@ def test_any_transfers_act_as_spills_and_then_fetches(device, dtype, row, monkey
     random = np.random.default_rng(0)
     cache = torch.randint(100, (3, 20, 2, 16, *row), device=device).to(dtype)
     page_bytes, expected, pages = cache[:, 0].nbytes, cache.cpu().clone(), {}
-    monkeypatch.setattr(host_tier, "_OUTGOING_BYTES", 5 * page_bytes)
-    monkeypatch.setattr(host_tier, "_INCOMING_BYTES", 3 * page_bytes)
+    monkeypatch.setattr(host_tier, "_STAGING_BYTES", 5 * page_bytes)
     tier = HostTier(cache, 12 * page_bytes)
 
     def pairs(choices):
         chosen = random.permutation(choices)[: random.integers(len(choices) + 1)]
         return np.stack((random.permutation(20)[: len(chosen)], chosen), 1).astype(np.int32)
 
-    for turn in range(60):
+    for turn in range(200):
         spills = pairs(range(12))
         pages |= {page: expected[:, block].clone() for block, page in spills}
         fetches = pairs(list(pages))
         for block, page in fetches:
             expected[:, block] = pages[page]
-        tier.move(Transfers(spills, fetches))
-        for computed in (cache, expected):
-            computed[:, turn % 20] += 1
+        with tier.moving(Transfers(spills, fetches)):
+            for layer in range(len(cache)):
+                if tier.restored:
+                    tier.restored[layer].wait()
+                cache[layer, turn % 20] += 1
+        expected[:, turn % 20] += 1
     assert torch.equal(cache.cpu(), expected)
 
 

@@ -106,6 +106,9 @@ class Replay:
     def __init__(self, text, milliseconds):
         self._text, self._milliseconds, self._in_flight, self.clock = text, milliseconds, 0, 0.0
 
+    def rows_per_launch(self, streams):
+        return streams
+
     def steps_per_launch(self, rows, context):
         return round(LAUNCH_SECONDS / self.step_seconds(rows, context))
 

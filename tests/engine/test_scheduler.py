@@ -43,7 +43,9 @@ events = st.one_of(
     st.lists(events, min_size=6, max_size=30),
     st.sampled_from([8, 9, 12, 40]),
     st.sampled_from([1, 3, 6]),
-    st.sampled_from([(1, 0, 1), (1, 1, 1), (5, 1, 1), (20, 1, 1), (5, 2, 1), (1, 2, 3)]),
+    st.sampled_from(
+        [(1, 0, 1, 6), (1, 1, 1, 6), (5, 1, 1, 6), (5, 1, 1, 2), (20, 1, 1, 6), (5, 2, 1, 6), (1, 2, 3, 6)]
+    ),
     st.sampled_from([10, 64]),
     st.booleans(),
     st.sampled_from([0, 1, 4, 30]),
@@ -51,7 +53,7 @@ events = st.one_of(
 def test_any_history_leaks_no_block_and_changes_no_answer(
     history, blocks, rows, launches, prompt_tokens, speculate, host_pages
 ):
-    options = {"steps": launches[0], "ahead": launches[1], "stages": launches[2], "prompt_tokens": prompt_tokens}
+    options = dict(zip(("steps", "ahead", "stages", "at_once"), launches, strict=True), prompt_tokens=prompt_tokens)
     rig = Rig(blocks, rows, speculate=speculate, host_pages=host_pages, **options)
     sequences, cancelled = [], set()
     for event, value in history:
@@ -143,6 +145,14 @@ def test_streams_pause_for_one_small_prompt_batch_at_most():
     rig.finish()
     assert all(first.decoding or second.decoding for first, second in itertools.pairwise(rig.runner.batches))
     assert max(batch.lengths.sum() for batch in rig.runner.batches if not batch.decoding) == 16
+
+
+def test_streams_that_do_not_go_at_once_sit_out_in_turn():
+    rig = Rig(rows=5, at_once=4, steps=2)
+    for seed in range(5):
+        rig.submit(text(seed, 5), max_tokens=30, ignore_eos=True)
+    rig.finish()
+    assert [{*range(5)} - {*batch.slots} for batch in rig.runner.batches[1:11]] == [{4}, {3}, {2}, {1}, {0}] * 2
 
 
 def test_pipeline_stages_each_get_a_share_of_the_streams():

@@ -72,9 +72,10 @@ class ToyRunner:
     path = "a toy"
     verified_tokens = 8
 
-    def __init__(self, blocks, steps=4, ahead=1, prompt_tokens=64):
+    def __init__(self, blocks, steps=4, ahead=1, prompt_tokens=64, at_once=1000, stages=1):
         self.prompt_tokens, self.prompt_tokens_beside_streams = prompt_tokens, prompt_tokens // 2
         self.launches_ahead, self._steps = ahead, steps
+        self.rows_per_launch = lambda streams: min(at_once, -(-streams // stages))
         self.batches, self.events = [], []
         self._cache = np.full((blocks, BLOCK_TOKENS), -99)
         self._slots, self._queue, self._host = {}, deque(), {}
@@ -100,6 +101,7 @@ class ToyRunner:
 
     def _compute(self, batch):
         if batch.transfers:
+            assert not (batch.decoding and len(batch.transfers.fetches))
             self._host |= {page: self._cache[block].copy() for block, page in batch.transfers.spills}
             for block, page in batch.transfers.fetches:
                 self._cache[block] = self._host[page]
@@ -165,7 +167,7 @@ class Rig:
     """The real master loop, scheduler and cache on the toy, turned by hand."""
 
     def __init__(self, blocks=64, rows=4, settings=None, stages=1, speculate=False, host_pages=0, **runner_options):
-        self.runner = ToyRunner(blocks, **runner_options)
+        self.runner = ToyRunner(blocks, stages=stages, **runner_options)
         self.cache = KVCacheManager(blocks, BLOCK_TOKENS, host_pages)
         self.limits = Limits(VOCABULARY, (blocks - 1) * BLOCK_TOKENS, (EOS,))
         self.scheduler = Scheduler(self.runner, self.cache, self.limits, rows, stages, speculate and stages == 1)

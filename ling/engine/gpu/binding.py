@@ -11,7 +11,7 @@ from torch import Tensor
 from ling.batch import BLOCK_TOKENS, Batch
 from ling.kernels.decode.arguments import ROW, Model, Packed
 from ling.kernels.decode.geometry import ABSENT, Shape, Tiling
-from ling.kernels.decode.host import DeviceSampler, Launches, Megakernel
+from ling.kernels.decode.host import ROW_VARIANTS, DeviceSampler, Launches, Megakernel, MegakernelParts
 from ling.model.config import ModelConfig, Shard
 from ling.model.decoder import Decoder
 from ling.model.matrix import Matrix
@@ -119,3 +119,15 @@ def megakernel(
 ) -> Megakernel:
     shape = kernel_shape(decoder.config, decoder.shard, decoder.weights, int8_cache)
     return Megakernel(shape, kernel_model(decoder.weights, decoder.rope), sampler, most_rows, **options)
+
+
+def verifier(decoder: Decoder, sampler: DeviceSampler, most_tokens: int, **options: Any) -> Megakernel:
+    return megakernel(decoder, sampler, most_tokens, verifies=True, variants=ROW_VARIANTS[1:], **options)
+
+
+def megakernel_parts(
+    decoder: Decoder, sampler: DeviceSampler, most_rows: int, int8_cache: bool = False
+) -> MegakernelParts:
+    shard, model = decoder.shard, kernel_model(decoder.weights, decoder.rope)
+    shape = kernel_shape(decoder.config, shard, decoder.weights, int8_cache)
+    return MegakernelParts(shape, model, sampler, most_rows, shard.rank, shard.experts.start)

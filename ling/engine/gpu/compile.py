@@ -14,7 +14,7 @@ from multiprocessing import get_context
 import torch
 import triton
 
-from ling.engine.gpu.binding import device_sampler, megakernel
+from ling.engine.gpu.binding import device_sampler, megakernel, megakernel_parts, verifier
 from ling.engine.gpu.layered import LayeredPath
 from ling.kernels.offline import CARDS, Launch, compiling_for
 from ling.mesh import Mesh
@@ -36,10 +36,15 @@ def compile_kernels(config: ModelConfig, capability: int, quantize: Format | Non
     cache = allocate_kv_cache(config, shard, 64, "meta", torch.bfloat16)
     with compiling_for(capability) as launches:
         sampler = device_sampler(state, config.vocab_size, POSITIONS)
-        kernel = megakernel(Decoder(config, shard, weights, max_positions=POSITIONS), sampler, ROWS)
+        decoder = Decoder(config, shard, weights, max_positions=POSITIONS)
+        kernel = megakernel(decoder, sampler, ROWS)
         sampler.sample(kernel.logits, 0)
-        for variant in kernel.variants:
-            kernel.run(variant.rows, cache)
+        for each in (kernel, verifier(decoder, sampler, ROWS)):
+            for variant in each.variants:
+                each.run(variant.rows, cache)
+        parts = megakernel_parts(decoder, sampler, ROWS)
+        for variant in parts.variants:
+            parts.run_part(parts.logits[: variant.rows], cache, range(0))
         LayeredPath(config, shard, weights, cache, Mesh(), state.last_token, ROWS, POSITIONS).warm_up()
     return list({launch.ptx: launch for launch in launches}.values()), kernel.most_rows
 

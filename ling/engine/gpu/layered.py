@@ -3,12 +3,13 @@
 A batch is padded to the next of a fixed set of sizes, and each size is one CUDA graph. Its inputs reach the device in
 one copy, and nothing here waits for the device, so the host can queue several passes ahead.
 
-A pipeline stage receives and sends the residual stream around its graph, in stream order.
+A pipeline stage receives and sends the residual stream around its graph, in stream order. On a rank that cannot run the
+megakernel whole, the graphs for few decoding rows hold its parts instead of the layers' kernels.
 """
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ling.batch import BLOCK_TOKENS, CARRY, Batch
+from ling.kernels.decode.host import MegakernelParts
 from ling.kernels.prompt import attention_work, tiles
 from ling.kernels.prompt.launch import compile_only
 from ling.mesh import Mesh
@@ -77,7 +79,8 @@ class LayeredPath:
     """Call `warm_up` once, then `logits` for each pass, or `run` on a pipeline stage that is not the last.
 
     With several ranks, all must be given the same batches. Only the last stage knows what was sampled, so with stages
-    a batch has one step and no CARRY.
+    a batch has one step and no CARRY. `parts` read their rows from their own `Launches`, so describe a batch first.
+    A prompt's pass waits for each layer's event in `restored` before it touches that layer's cache.
     """
 
     def __init__(
@@ -91,13 +94,16 @@ class LayeredPath:
         max_rows: int,
         max_model_len: int,
         prompt_tokens: int = PROMPT_TOKENS,
-        graphs: bool = True,
+        parts: MegakernelParts | None = None,
+        restored: Sequence[torch.cuda.Event] = (),
     ) -> None:
         self._ops = GpuOps(config, shard, last_token, weights.expert_store.addresses if weights.expert_store else None)
         self._decoder = Decoder(config, shard, weights, mesh, self._ops, max_model_len)
-        self._cache, self._max_rows, self._graphs = cache, max_rows, graphs and cache.is_cuda
+        self._cache, self._max_rows, self._parts, self._restored = cache, max_rows, parts, restored
         self._table_blocks = -(-max_model_len // BLOCK_TOKENS)
         self._sizes = {True: _sizes(8, max_rows), False: _sizes(32, prompt_tokens)}
+        if parts and max_rows > 1:
+            self._sizes[True].insert(0, 1)
         layouts = {(kind, size): self._layout(kind, size) for kind, sizes in self._sizes.items() for size in sizes}
         words = max(fields["tables"].stop for fields in layouts.values())
         self._inputs = last_token.new_zeros(words)
@@ -129,7 +135,7 @@ class LayeredPath:
         with compile_only():
             rehearse()
         rehearse()
-        if self._graphs:
+        if self._cache.is_cuda:
             self._capture(buckets)
         if self._last_stage:
             self.logits_of(self._hidden[self._inputs.new_zeros(self._max_rows)])  # reserves the largest logits
@@ -161,6 +167,8 @@ class LayeredPath:
         self._inputs[:words].copy_(staging[:words], non_blocking=True)
         if copied:
             copied.record()
+        if self._parts:
+            self._parts.step.fill_(step)
         with self._between_stages(self._live):
             if bucket.graph:
                 bucket.graph.replay()
@@ -249,15 +257,26 @@ class LayeredPath:
 
     def _forward(self, bucket: _Bucket, layers: range | None = None) -> None:
         ops, weights, tokens = self._ops, self._decoder.weights, bucket.tokens
-        ops.begin(tokens)
+        ops.begin(tokens, () if tokens.tile.decoding else self._restored)
         passed = self._passed[: len(tokens.ids)]
         stream = ops.embed(tokens.ids, weights.embedding) if self._first_stage else passed
-        branch = self._decoder.run_layers(stream, tokens, self._cache, layers)  # type: ignore[arg-type]
+        branch = None
+        if self._parts and tokens.tile.decoding and len(stream) <= self._parts.most_rows:
+            self._run_parts(self._parts, stream)
+        else:
+            branch = self._decoder.run_layers(stream, tokens, self._cache, layers)  # type: ignore[arg-type]
         ops.add_norm(stream, branch, weights.final_norm, self._hidden[: len(stream)])  # also completes `stream`
         if self._first_stage and not self._last_stage:
             passed.copy_(stream)
         if weights.expert_store and tokens.tile.decoding:
             weights.expert_store.uses.add_(ops.counts[:, :-1].clamp(max=1))
+
+    def _run_parts(self, parts: MegakernelParts, stream: Tensor) -> None:
+        branches = 2 * len(self._decoder.layers)
+        at_once = 1 if self._mesh.tp > 1 else branches
+        for first in range(0, branches, at_once):
+            parts.run_part(stream, self._cache, range(first, first + at_once))
+            self._mesh.all_reduce(stream)
 
     def _capture(self, buckets: list[_Bucket]) -> None:
         """Largest first, so that the others fit in the memory that it took."""

@@ -10,6 +10,7 @@ from ling.settings import Settings
 
 LAYER_SECONDS = 10e-6  # that a layer takes beyond reading its bytes
 ROW_SECONDS = 1e-6  # more for each further row that the megakernel hands over
+LAYERED_SECONDS = 12e-6  # more for more rows than the megakernel takes
 PCIE_BYTES_PER_SECOND = 50e9
 
 
@@ -29,7 +30,15 @@ class Pace:
             + len(shard.layers) * (LAYER_SECONDS + ROW_SECONDS * min(rows - 1, MOST_ROWS.value))
             for rows, size in enumerate(read)
         ]
+        self._layered_seconds = len(shard.layers) * LAYERED_SECONDS
         self._position_seconds = cache[:, 0, :, 0].nbytes / bandwidth
+
+    def fastest_rows(self, streams: int, megakernel_rows: int) -> int:
+        """A few streams more than the megakernel takes go faster if they take turns in it."""
+        if not 0 < megakernel_rows < streams:
+            return streams
+        together = streams / (self._seconds[streams] + self._layered_seconds)
+        return streams if together >= megakernel_rows / self._seconds[megakernel_rows] else megakernel_rows
 
     def step_seconds(self, tokens: int, context: int) -> float:
         return self._seconds[tokens] + context * self._position_seconds

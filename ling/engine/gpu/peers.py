@@ -29,7 +29,7 @@ def connect_peers(decoder: Decoder) -> Peers | None:
     """Called by all ranks together. None if some cannot reach another's memory."""
     mesh, shard = decoder.mesh, decoder.shard
     if not mesh.one_node or not _reachable(mesh):
-        log.warning("The GPUs cannot reach each other's memory, so decoding runs layer by layer with NCCL's sums")
+        log.warning("The GPUs cannot reach each other's memory, so NCCL does the sums between the megakernel's parts")
         return None
     region = kernel_shape(decoder.config, shard, decoder.weights).region
     inbox = symmetric_memory.empty(mesh.tp * region, dtype=torch.int64, device=mesh.device)

@@ -15,9 +15,10 @@ from ling.batch import BLOCK_TOKENS
 from ling.engine.gpu.binding import device_sampler, kernel_model, kernel_shape, megakernel
 from ling.engine.gpu.peers import looped_back
 from ling.kernels.decode.arguments import ROW
+from ling.kernels.decode.branches import LAYER_MOMENTS
 from ling.kernels.decode.geometry import MOST_ROWS, STAMPS
 from ling.kernels.decode.host import DeviceSampler, Megakernel
-from ling.kernels.decode.step import HEAD_MOMENTS, LAYER_MOMENTS
+from ling.kernels.decode.step import HEAD_MOMENTS
 from ling.model.config import Shard
 from ling.model.decoder import Decoder
 from ling.model.hub import read_config

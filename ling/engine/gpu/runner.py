@@ -15,7 +15,7 @@ from torch import Tensor
 from ling.batch import PAD, Batch, Outcome, Scores
 from ling.cache.host_tier import HostTier, staging_bytes
 from ling.engine import budget
-from ling.engine.gpu.binding import device_sampler, kernel_rows, megakernel, verifying_rows
+from ling.engine.gpu.binding import device_sampler, kernel_rows, megakernel, megakernel_parts, verifier, verifying_rows
 from ling.engine.gpu.layered import PROMPT_TOKENS, LayeredPath
 from ling.engine.gpu.memory import scratch_bytes
 from ling.engine.gpu.pace import Pace
@@ -50,28 +50,31 @@ class GpuRunner:
         self._state = SlotState(self._most_rows, config.vocab_size, device)
         self.cache = allocate_kv_cache(config, shard, blocks, device, _cache_dtype(settings))
         self._host_tier = HostTier(self.cache, settings.host_cache)
-        self._layered = LayeredPath(
-            config, shard, decoder.weights, self.cache, mesh, self._state.last_token, self._most_rows, positions
-        )
         self._sampler = device_sampler(self._state, token_count, positions)
         self._launches = self._sampler.launches
-        self.step_seconds = Pace(config, shard, settings, self.cache).step_seconds
+        self._pace = Pace(config, shard, settings, self.cache)
+        self.step_seconds = self._pace.step_seconds
 
-        whole = mesh.pp == 1
-        peers = connect_peers(decoder) if whole and mesh.tp > 1 and not settings.nccl_only else None
-        usable = whole and (mesh.tp == 1 or peers is not None)
-        options: dict[str, Any] = {"int8_cache": self.cache.dtype == torch.int8, "peers": peers}
-        self._megakernel = megakernel(decoder, self._sampler, self._most_rows * usable, **options)
-        drafts = ROW_VARIANTS[-1] * (usable and settings.speculate != "off")
-        self._verifier = megakernel(decoder, self._sampler, drafts, verifies=True, variants=ROW_VARIANTS[1:], **options)
+        peers = connect_peers(decoder) if mesh.pp == 1 and mesh.tp > 1 and not settings.nccl_only else None
+        whole, int8_cache = mesh.world == 1 or peers is not None, self.cache.dtype == torch.int8
+        options: dict[str, Any] = {"int8_cache": int8_cache, "peers": peers}
+        self._parts = None if whole else megakernel_parts(decoder, self._sampler, self._most_rows, int8_cache)
+        self._megakernel = self._parts or megakernel(decoder, self._sampler, self._most_rows, **options)
+        drafts = ROW_VARIANTS[-1] * (whole and settings.speculate != "off")
+        self._verifier = verifier(decoder, self._sampler, drafts, **options)
         self.verified_tokens = self._verifier.most_rows
+        self._layered = LayeredPath(
+            config, shard, decoder.weights, self.cache, mesh, self._state.last_token, self._most_rows, positions,
+            parts=self._parts, restored=self._host_tier.restored,
+        )  # fmt: skip
 
     @property
     def path(self) -> str:
         rows = min(self._megakernel.most_rows, self._most_rows)
         if rows == 0:
-            return "layer-by-layer GPU kernels, without the megakernel" + " and with NCCL" * (self._mesh.world > 1)
-        return f"the megakernel up to {rows} rows" + (", and layer-by-layer kernels above" * (rows < self._most_rows))
+            return "layer-by-layer GPU kernels, without the megakernel"
+        kernel = "the megakernel's parts with NCCL between them" if self._parts else "the megakernel"
+        return f"{kernel} up to {rows} rows" + (", and layer-by-layer kernels above" * (rows < self._most_rows))
 
     def warm_up(self) -> None:
         """Compiles and loads every kernel, so that no request waits for one."""
@@ -81,7 +84,7 @@ class GpuRunner:
             self._sampler.sample(self._megakernel.logits, 0, compile_only=True)
             for kernel in (self._megakernel, self._verifier):
                 for geometry in kernel.variants:
-                    kernel.run(geometry.rows, self.cache, compile_only=True)
+                    kernel.compile(geometry.rows, self.cache)
         log.info("Compiling the prompt kernels and capturing their graphs (%.1f s so far)", time.monotonic() - began)
         self._layered.warm_up()
         self._mesh.smallest(0)  # the megakernel's waits are too short for a peer that is still compiling
@@ -92,22 +95,29 @@ class GpuRunner:
         for (rows, width, decoding), top in itertools.product(shapes, (0, 20)):
             self.launch(rehearsal(rows, width, decoding, top, self._config.vocab_size))()
 
+    def rows_per_launch(self, streams: int) -> int:
+        return self._pace.fastest_rows(streams, self._megakernel.most_rows * (self._parts is None))
+
     def steps_per_launch(self, rows: int, context: int) -> int:
         steps = round(LAUNCH_SECONDS / self.step_seconds(rows, context)) if self._mesh.pp == 1 else 1
         return max(1, min(steps, MOST_STEPS, LOGIT_ROWS // rows))
 
     def launch(self, batch: Batch) -> Callable[[], Outcome]:
-        self._host_tier.move(batch.transfers)
-        if self._weights.expert_store:
-            self._weights.expert_store.rebalance()
+        with self._host_tier.moving(batch.transfers):
+            if self._weights.expert_store:
+                self._weights.expert_store.rebalance()
+            return self._verify(batch) if batch.verifying else self._compute(batch)
+
+    def _compute(self, batch: Batch) -> Callable[[], Outcome]:
+        steps = max(1, int(batch.budgets.max()))
+        few = batch.decoding and len(batch.slots) <= self._megakernel.most_rows
+        if few and not self._parts:
+            return self._decode(self._megakernel, batch, kernel_rows(batch), steps, batch.block_tables)
+        if batch.decoding:
+            self._describe(batch, kernel_rows(batch), steps, batch.block_tables if few else None)
         if self._mesh.stage < self._mesh.pp - 1:  # the last stage samples
             self._layered.run(batch)
             return self._when_done(lambda: blank_outcome(batch))
-        if batch.verifying:
-            return self._verify(batch)
-        steps = max(1, int(batch.budgets.max()))
-        if batch.decoding and len(batch.slots) <= self._megakernel.most_rows:
-            return self._decode(self._megakernel, batch, kernel_rows(batch), steps, batch.block_tables)
         return self._run_layers(batch, steps)
 
     def _decode(
@@ -137,12 +147,12 @@ class GpuRunner:
         best = []
         for step in range(steps):
             logits = self._layered.logits(batch, step)
-            if step == 0:  # after the pass is queued, which keeps this off the way to a first token
+            if not batch.decoding:  # after the pass is queued, which keeps this off the way to a first token
                 self._describe(batch, kernel_rows(batch), steps, None)
             self._sampler.sample(logits, step)
             best += self._best(batch, logits, 1, len(logits))
         if batch.decoding:
-            self._launches.expert_reads.copy_(self._layered.expert_reads())
+            self._launches.expert_reads.add_(self._layered.expert_reads())  # the parts count their own
         prompt_scores = score_prompt(batch, self._layered.hidden, self._layered.logits_of, self._config.vocab_size)
         return self._outcome(best, prompt_scores)
 

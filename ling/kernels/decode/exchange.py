@@ -17,6 +17,11 @@ LOGITS_AT_ONCE = gl.constexpr(5)  # that one thread polls
 
 
 @gluon.jit
+def own_rank(me: Thread) -> gl.tensor:
+    return gl.load(me.peers + RANK).to(gl.int32)
+
+
+@gluon.jit
 def first_expert(me: Thread, G: gl.constexpr) -> gl.tensor:
     if G.shape.own_experts == G.shape.experts:
         return 0
@@ -34,7 +39,7 @@ def routes(me: Thread, G: gl.constexpr) -> gl.tuple:
     """This rank's number, its inbox, and its region in each rank's inbox. Fetched before they are needed."""
     boxes = (gl.to_tensor(0),)
     if G.shape.ranks > 1:
-        boxes = (gl.load(me.peers + RANK).to(gl.int32), _box(me, INBOX))
+        boxes = (own_rank(me), _box(me, INBOX))
         for rank in gl.static_range(G.shape.ranks):
             boxes = boxes + (_box(me, OUTBOXES + rank),)
     return boxes

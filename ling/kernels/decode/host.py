@@ -25,6 +25,7 @@ from ling.kernels.decode.geometry import (
     Vocabulary,
     plan_geometry,
 )
+from ling.kernels.decode.part import decode_part
 from ling.kernels.decode.sampling import WARPS_ALONE, sample_rows
 from ling.kernels.decode.step import decode_steps
 
@@ -187,12 +188,37 @@ class Megakernel:
     def variant(self, rows: int) -> Geometry:
         return next(geometry for geometry in self.variants if geometry.rows >= rows)
 
-    def arguments(self, rows: int, cache: Tensor) -> tuple[Any, ...]:
+    def arguments(self, rows: int, cache: Tensor, out: Tensor) -> tuple[Any, ...]:
         size = self.variant(rows).rows
         weights = (self.launches.words, self.model, cache, cache.stride(0))
-        return (*weights, self.sampler.arguments, self.logits, self.mail[size], self._peers, self._constants[size])
+        return (*weights, self.sampler.arguments, out, self.mail[size], self._peers, self._constants[size])
+
+    def compile(self, rows: int, cache: Tensor) -> None:
+        self.run(rows, cache, compile_only=True)
 
     def run(self, rows: int, cache: Tensor, compile_only: bool = False) -> Any:
         """The described launch. Row r's logits of step s go to `logits[s * rows + r]`."""
-        arguments, grid = self.arguments(rows, cache), (self.sampler.vocabulary.programs,)
-        return decode_steps.run(*arguments, grid=grid, warmup=compile_only, num_warps=LAUNCH_WARPS, **OPTIONS)
+        return self._launch(decode_steps, self.arguments(rows, cache, self.logits), compile_only)
+
+    def _launch(self, kernel: Any, arguments: tuple[Any, ...], compile_only: bool) -> Any:
+        grid = (self.sampler.vocabulary.programs,)
+        return kernel.run(*arguments, grid=grid, warmup=compile_only, num_warps=LAUNCH_WARPS, **OPTIONS)
+
+
+class MegakernelParts(Megakernel):
+    """For a rank that cannot run whole steps: it has only some layers, or cannot reach its peers' memory."""
+
+    def __init__(
+        self, shape: Shape, model: Model, sampler: DeviceSampler, most_rows: int, rank: int, first_expert: int
+    ) -> None:
+        super().__init__(replace(shape, ranks=1), model, sampler, most_rows)
+        self._peers = torch.tensor([rank, first_expert], device=self.launches.device)
+        self.step = torch.zeros(1, dtype=torch.int32, device=self.launches.device)  # of the described launch
+
+    def compile(self, rows: int, cache: Tensor) -> None:
+        self.run_part(self.logits[:rows], cache, range(0), compile_only=True)
+
+    def run_part(self, stream: Tensor, cache: Tensor, branches: range, compile_only: bool = False) -> Any:
+        """Leaves this rank's part of the new residual stream in `stream`, float32 [rows, hidden]."""
+        arguments = (*self.arguments(len(stream), cache, stream), self.step, branches.start, branches.stop)
+        return self._launch(decode_part, arguments, compile_only)

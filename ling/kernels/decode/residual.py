@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ling.kernels.decode import exchange, mailbox, ptx, rows, tiles
+from ling.kernels.decode.geometry import TILE_ROWS
 from ling.kernels.decode.ring import Cursor
 from ling.kernels.decode.thread import Thread
 
@@ -23,10 +24,10 @@ def _address(me: Thread, tile: gl.tensor, G: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _keep_and_send(
-    me: Thread, tile: gl.tensor, low: gl.tensor, high: gl.tensor, BOX: gl.constexpr, tag: gl.tensor, G: gl.constexpr
+    me: Thread, tile: gl.tensor, low: gl.tensor, high: gl.tensor, box: gl.tensor, tag: gl.tensor, G: gl.constexpr
 ) -> None:
     column, pair, live = tiles.output(me, G)
-    mailbox.send(me.mail + BOX + column * (G.shape.hidden // 2) + tile * 8 + pair, ptx.pack(low, high), tag, live)
+    mailbox.send(me.mail + box + column * (G.shape.hidden // 2) + tile * 8 + pair, ptx.pack(low, high), tag, live)
     ptx.store_shared2(_address(me, tile, G), low, high, live)
 
 
@@ -39,6 +40,36 @@ def embed(me: Thread, embedding: gl.tensor, G: gl.constexpr) -> None:
             low, high = ptx.unpack(ptx.load(source + tile * 8, live))
             SCALE: gl.constexpr = G.shape.embedding_scale
             _keep_and_send(me, tile, low * SCALE, high * SCALE, G.mail.hidden, me.tag, G)
+
+
+@gluon.jit
+def _in_stream(me: Thread, stream: gl.tensor, G: gl.constexpr) -> gl.tensor:
+    column, pair, _ = tiles.output(me, G)
+    return ptx.words(stream) + rows.at(me, column, G).index * G.shape.hidden + pair * 2
+
+
+@gluon.jit
+def resume(me: Thread, stream: gl.tensor, box: gl.tensor, G: gl.constexpr) -> None:
+    """Starts from `stream`, float32 [rows of the launch, hidden].
+
+    Every rank but the first keeps zeros, so that what the ranks `suspend` after a branch adds up to the new stream.
+    """
+    if tiles.finishes(me):
+        live, source, keeps = tiles.output(me, G)[2], _in_stream(me, stream, G), exchange.own_rank(me) == 0
+        for tile in range(first_tile(me, G), G.shape.output.tiles, G.programs):
+            low, high = [ptx.as_float(ptx.load(source + tile * TILE_ROWS + i, live)) for i in (0, 1)]
+            _keep_and_send(me, tile, low, high, box, me.tag, G)
+            ptx.store_shared2(_address(me, tile, G), 0, 0, live & ~keeps)
+
+
+@gluon.jit
+def suspend(me: Thread, stream: gl.tensor, G: gl.constexpr) -> None:
+    if tiles.finishes(me):
+        live, target = tiles.output(me, G)[2], _in_stream(me, stream, G)
+        for tile in range(first_tile(me, G), G.shape.output.tiles, G.programs):
+            low, high = ptx.load_shared2(_address(me, tile, G))
+            ptx.store(target + tile * TILE_ROWS, low, live)
+            ptx.store(target + tile * TILE_ROWS + 1, high, live)
 
 
 @gluon.jit

@@ -63,14 +63,14 @@ def _write(
 
 
 @gluon.jit
-def begin(me: Thread, launch: gl.tensor, sampler: Sampler, G: gl.constexpr) -> None:
+def begin(me: Thread, launch: gl.tensor, step: gl.tensor, sampler: Sampler, G: gl.constexpr) -> None:
     """By one warp, before a barrier."""
     exists = me.lane < header(launch, "rows")
     index = gl.where(exists, me.lane, 0)
     slot, token = row_int(launch, index, "slot"), row_int(launch, index, "token")
     token = gl.where(token < 0, ptx.load(sampler.last_token + slot), token)
-    alive = exists & (row_int(launch, index, "budget") > 0) & (ptx.load(sampler.stopped + slot) == 0)
-    _write(me, index, token, row_int(launch, index, "position"), alive, G)
+    alive = exists & (row_int(launch, index, "budget") > step) & (ptx.load(sampler.stopped + slot) == 0)
+    _write(me, index, token, row_int(launch, index, "position") + step, alive, G)
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ling.kernels.decode import ptx, warp
-from ling.kernels.decode.geometry import LAUNCH_REGISTERS, MATH_WARPS, STAMPS, TAGS_PER_STEP
+from ling.kernels.decode.geometry import MATH_WARPS, STAMPS, TAGS_PER_STEP
 
 
 class Thread(NamedTuple):
@@ -36,15 +36,6 @@ def afresh(me: Thread) -> Thread:
     """The same math thread. What is derived from this copy cannot be computed early, and so hold a register."""
     lane, index = lane_and_warp()
     return Thread(lane, index & (MATH_WARPS - 1), me.program, me.shared, me.mail, me.peers, me.live, me.tag)
-
-
-@gluon.jit
-def keep_registers(COUNT: gl.constexpr) -> None:
-    """By four neighbouring warps together. Those that want more wait until others have given theirs up."""
-    if COUNT > LAUNCH_REGISTERS:
-        ptx.ordered("setmaxnreg.inc.sync.aligned.u32 $1;", "=r,n", (COUNT,))
-    elif COUNT < LAUNCH_REGISTERS:
-        ptx.ordered("setmaxnreg.dec.sync.aligned.u32 $1;", "=r,n", (COUNT,))
 
 
 @gluon.jit

@@ -7,14 +7,21 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from ling.batch import CARRY, SAMPLING, Admission, Batch
+from ling.engine.gpu.pace import Pace
 from ling.engine.gpu.runner import GpuRunner
+from ling.mesh import Mesh
+from ling.model.config import Shard
 from ling.model.decoder import Decoder
 from ling.model.expert_store import ExpertStore, pinned_like
+from ling.model.kv_cache import allocate_kv_cache
+from ling.model.loader import load_weights
 from ling.settings import Settings
 from tests.kernels.conftest import gpu  # noqa: F401
 from tests.kernels.decode.rig import config_of, random_decoder
+from tests.simulator import simulated_gpu
 
 POSITIONS = np.array([61, 5], np.int32)  # the first row's drafts cross into another span
 TABLES = np.array([[3, 1, 4, 6, 8], [2, 0, 0, 0, 0]], np.int32)
@@ -22,12 +29,16 @@ STEPS = 5
 pytestmark = pytest.mark.parametrize("gpu", [{"programs": 5}], indirect=True)
 
 
+def stand_in_for_cuda(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Event", Mock)
+    card = SimpleNamespace(memory_clock_rate=2_600_000, memory_bus_width=5120)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+
+
 @pytest.fixture
 def decoder(gpu, monkeypatch):  # noqa: F811
     if gpu == "cpu":
-        monkeypatch.setattr(torch.cuda, "Event", Mock)
-        card = SimpleNamespace(memory_clock_rate=2_600_000, memory_bus_width=5120)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+        stand_in_for_cuda(monkeypatch)
     return random_decoder(config_of("tiny", layers=2), gpu, "int4")
 
 
@@ -79,3 +90,46 @@ def test_experts_in_host_memory_change_no_bit(decoder):
     offloaded = runner_of(Decoder(decoder.config, decoder.shard, weights)).launch(batch)()
     assert np.array_equal(offloaded.scores.top_logprobs, resident.scores.top_logprobs)
     assert 2 * 8 <= store.uses.sum() <= 2 * 16
+
+
+def rank_runner(config, mesh):
+    """With its part of the same weights and cache as any other."""
+    shard = Shard.of(config, mesh.tp, mesh.ep, mesh.tp_rank, pp=mesh.pp, stage=mesh.stage, tiled=True)
+    weights = load_weights(None, config, shard, "cpu", torch.bfloat16, random=True)
+    weights.embedding.div_(64)  # or it would drown what the layers add
+    runner = runner_of(Decoder(config, shard, weights, mesh), nccl_only=True)
+    cache = allocate_kv_cache(config, Shard.of(config), 9, "cpu", torch.bfloat16)
+    torch.manual_seed(0)
+    runner.cache.copy_(cache.normal_()[list(shard.layers)][:, :, list(shard.kv_heads)])
+    return runner
+
+
+def _one_of_two_ranks(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    stand_in_for_cuda(pytest.MonkeyPatch())
+    config, world = config_of("tiny", layers=2, dense_width=256, shared_width=128), dist.group.WORLD
+    with simulated_gpu(programs=5):
+        whole = rank_runner(config, Mesh())
+        for mesh, budgets in ((Mesh(rank, 2, 2, group=world), [2, 1]), (Mesh(rank, pp=2, pipeline=world), [1, 1])):
+            runner = rank_runner(config, mesh)
+            assert "parts" in runner.path
+            batch = batch_of([[7], [9]], budgets, stops=[0])
+            got, want = runner.launch(batch)(), whole.launch(batch)()
+            if mesh.stage == mesh.pp - 1:
+                assert got.tokens.tolist() == want.tokens.tolist() and got.distinct_experts > 0
+                assert np.abs(got.scores.top_logprobs - want.scores.top_logprobs)[got.tokens >= 0].max() < 0.02
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="runs on the simulator")
+def test_ranks_without_peer_memory_and_stages_run_the_megakernels_parts(gpu, tmp_path):  # noqa: F811
+    torch.multiprocessing.spawn(_one_of_two_ranks, (tmp_path / "store",), nprocs=2)
+
+
+def test_a_few_streams_too_many_take_turns_in_the_megakernel(gpu, monkeypatch):  # noqa: F811
+    """On an H100, the layered kernels pass the megakernel's best rate at 20 rows."""
+    stand_in_for_cuda(monkeypatch)
+    config = config_of("ling-mini")
+    pace = Pace(config, Shard.of(config), Settings(quantize="int4"), torch.empty(1, 1, 1, 1))
+    assert [pace.fastest_rows(streams, 16) for streams in (1, 16, 17, 19, 21, 64)] == [1, 16, 16, 16, 21, 64]
+    assert pace.fastest_rows(17, 0) == 17

@@ -39,7 +39,7 @@ def errors(decoder, prompt, choice):
     return np.abs(np.array(choice.logprobs.token_logprobs) - want)
 
 
-MEGAKERNEL, LAYERED = "the megakernel up to", "without the megakernel"
+MEGAKERNEL, PARTS = "the megakernel up to", "the megakernel's parts with NCCL"
 PAST_THE_LIMITS = ("--speculate", "ngram", "--kv-cache", "int8", "--yarn", 4, "--expert-memory", "2MiB")
 
 
@@ -48,8 +48,8 @@ PAST_THE_LIMITS = ("--speculate", "ngram", "--kv-cache", "int8", "--yarn", 4, "-
     [
         (None, (), MEGAKERNEL, 200),
         (None, TWO_RANKS, MEGAKERNEL, 8),
-        (None, (*TWO_RANKS, "--nccl-only"), LAYERED, 8),
-        (None, ("--pp", 2, "--tp", 1, "--share-gpu"), LAYERED, 8),
+        (None, (*TWO_RANKS, "--nccl-only"), PARTS, 8),
+        (None, ("--pp", 2, "--tp", 1, "--share-gpu"), PARTS, 8),
         ("fp8", PAST_THE_LIMITS, MEGAKERNEL, 60),
         ("w4a16-experts", (*TWO_RANKS, *PAST_THE_LIMITS[:-1], "512KiB"), MEGAKERNEL, 8),
     ],

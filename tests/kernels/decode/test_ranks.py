@@ -62,7 +62,7 @@ class Slices:
         """Each rank's results and logits."""
         for rig in self.ranks:
             rig.describe(rows)
-        arguments = [rig.kernel.arguments(len(rows), rig.cache) for rig in self.ranks]
+        arguments = [rig.kernel.arguments(len(rows), rig.cache, rig.kernel.logits) for rig in self.ranks]
         tensors = [leaves(each) for each in arguments]
         tables = torch.tensor([[tensor.data_ptr() for tensor in each] for each in tensors], device=self.whole.device)
         grid = (len(self.ranks) * self.ranks[0].kernel.variant(1).programs,)
