@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
+_LAST_SECONDS = 2  # for a thread that may be stuck, or still loading
+
 
 class Engine:
     """The constructor reads the config and the tokenizer, so its attributes are there before `start`."""
@@ -154,8 +156,9 @@ class Engine:
         """Fail open requests, and wait for the launches in flight."""
         atexit.unregister(self.stop)
         self.drain(0)
-        if self.state == "draining" and threading.current_thread() is not self._thread:
-            self._thread.join(self.settings.drain_timeout)
+        # A thread that is still inside PyTorch at exit aborts Python.
+        if self._thread.is_alive() and threading.current_thread() is not self._thread:
+            self._thread.join(self.settings.drain_timeout if self.state == "draining" else _LAST_SECONDS)
 
     def _sequence(self, request: Request, pin: bool = False) -> Sequence:
         self._ready_master()

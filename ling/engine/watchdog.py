@@ -16,21 +16,28 @@ class Watchdog:
         self._seconds = rank_timeout * (_CPU_PATIENCE if device.type == "cpu" else 1)
         self._on_stall = on_stall
         self._ticks = 0  # not the clock, so a process that was suspended as a whole resumes unharmed
+        self._stall: TimeoutError | None = None
         self._left = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
     def __enter__(self) -> "Watchdog":
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._left.set()
+        self._thread.join()
 
     def feed(self) -> None:
+        """Ends a loop that turns again after it has been given up on."""
+        if self._stall:
+            raise self._stall
         self._ticks = 0
 
     def _watch(self) -> None:
         while not self._left.wait(_TICK_SECONDS):
             self._ticks += 1
             if self._ticks * _TICK_SECONDS > self._seconds:
-                self._on_stall(TimeoutError(f"A launch took over {self._seconds:g} seconds: a rank or a GPU is lost."))
+                self._stall = TimeoutError(f"A launch took over {self._seconds:g} seconds: a rank or a GPU is lost.")
+                self._on_stall(self._stall)
                 return

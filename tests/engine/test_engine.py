@@ -41,6 +41,7 @@ def run(engine, *jobs):
 
 @contextmanager
 def running(folder, **settings):
+    earlier = set(threading.enumerate())
     engine = Engine(Settings(model=str(folder), device="cpu", dtype="float32", **settings))
     engine.start()
     try:
@@ -48,6 +49,7 @@ def running(folder, **settings):
         yield engine
     finally:
         engine.stop()
+    assert {thread for thread in threading.enumerate() if thread.name in ("engine", "watchdog")} <= earlier
 
 
 @pytest.fixture(scope="module")
@@ -215,8 +217,7 @@ def test_a_launch_that_never_ends_breaks_the_engine(tiny_model, gate, monkeypatc
             with pytest.raises(Unavailable, match="A launch took over 1 seconds"):
                 wait()
         assert engine.state == "broken"
-        gate.set()  # `stop` leaves a broken engine's thread running, and one inside torch at exit aborts Python
-        engine._thread.join(1)
+        gate.set()
 
 
 @pytest.mark.parametrize(
