@@ -21,4 +21,5 @@ def fetch(blocks: Tensor, pages: Tensor, pairs: Tensor) -> None:
     """blocks[b] = pages[p] for each int32 (b, p) in `pairs`. Both are int64, and the rows of `pages` may be strided."""
     words = blocks.shape[1]
     at_once = min(4096, triton.next_power_of_2(words))
-    fetch_pages[(PROGRAMS,)](blocks, pages, pairs, len(pairs), pages.stride(0), words, at_once, num_warps=8)
+    arguments = (blocks, pages, pairs, len(pairs), pages.stride(0), words, at_once)
+    fetch_pages[(PROGRAMS,)](*arguments, num_warps=8, enable_fp_fusion=False)  # Triton 3.9 warns if unsaid

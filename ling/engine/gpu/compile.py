@@ -14,8 +14,10 @@ from multiprocessing import get_context
 import torch
 import triton
 
+from ling.cache.host_tier import Blocks
 from ling.engine.gpu.binding import device_sampler, megakernel, megakernel_parts, verifier
 from ling.engine.gpu.layered import LayeredPath
+from ling.kernels import pages
 from ling.kernels.offline import CARDS, Launch, compiling_for
 from ling.mesh import Mesh
 from ling.model.config import Format, ModelConfig, Shard
@@ -46,6 +48,8 @@ def compile_kernels(config: ModelConfig, capability: int, quantize: Format | Non
         for variant in parts.variants:
             parts.run_part(parts.logits[: variant.rows], cache, range(0))
         LayeredPath(config, shard, weights, cache, Mesh(), state.last_token, ROWS, POSITIONS).warm_up()
+        blocks = Blocks(cache).by_layer[0]
+        pages.fetch(blocks, blocks, state.last_token.view(-1, 2))
     return list({launch.ptx: launch for launch in launches}.values()), kernel.most_rows
 
 

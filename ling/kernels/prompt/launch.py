@@ -19,7 +19,8 @@ _compiling = ContextVar("compiling", default=False)
 def launch(card: Card, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """Queue a kernel that takes `CHAINED` and passes it to `await_inputs`."""
     chained = card.capability >= 90  # programmatic dependent launch
-    kernel.run(*args, grid=grid, warmup=_compiling.get(), CHAINED=chained, launch_pdl=chained, **options)
+    options |= {"CHAINED": chained, "launch_pdl": chained, "enable_fp_fusion": True}  # Triton 3.9 warns if unsaid
+    kernel.run(*args, grid=grid, warmup=_compiling.get(), **options)
 
 
 @triton.jit
