@@ -85,4 +85,5 @@ def search_scales(
         TRIES=len(reaches),
         UNITS=units,
         SMALLEST=smallest,
+        enable_fp_fusion=True,
     )

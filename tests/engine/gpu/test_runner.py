@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ling.batch import CARRY, SAMPLING, Admission, Batch
+from ling.batch import CARRY, SAMPLING, Admission, Batch, Transfers
 from ling.engine.gpu.pace import Pace
 from ling.engine.gpu.runner import GpuRunner
+from ling.kernels import pages
 from ling.mesh import Mesh
 from ling.model.config import Shard
 from ling.model.decoder import Decoder
@@ -20,7 +21,8 @@ from ling.model.kv_cache import allocate_kv_cache
 from ling.model.loader import load_weights
 from ling.settings import Settings
 from tests.kernels.conftest import gpu  # noqa: F401
-from tests.kernels.decode.rig import config_of, random_decoder
+from tests.kernels.decode.rig import config_of, on_gpu, random_decoder
+from tests.kernels.prompt.common import make_batch
 from tests.simulator import simulated_gpu
 
 POSITIONS = np.array([61, 5], np.int32)  # the first row's drafts cross into another span
@@ -90,6 +92,25 @@ def test_experts_in_host_memory_change_no_bit(decoder):
     offloaded = runner_of(Decoder(decoder.config, decoder.shard, weights)).launch(batch)()
     assert np.array_equal(offloaded.scores.top_logprobs, resident.scores.top_logprobs)
     assert 2 * 8 <= store.uses.sum() <= 2 * 16
+
+
+@on_gpu
+def test_a_prompts_graph_waits_for_each_layer_from_the_host_tier(gpu, monkeypatch):  # noqa: F811
+    decoder = random_decoder(config_of("ling-mini", layers=3), gpu, "int4")
+    runner = GpuRunner(decoder, 66, Settings(max_batch_size=1, host_cache=2**26), decoder.config.vocab_size)
+    runner.warm_up()
+    runner.cache.normal_()
+    batch = make_batch([[3, 1, 4]], [1024], np.arange(1, 66, dtype=np.int32)[None])
+    batch.sampling[["top_p", "repetition_penalty", "top_logprobs"]] = (1, 1, 20)
+    expected = runner.launch(batch)().scores.top_logprobs
+
+    fetch, pairs = pages.fetch, np.array([[page + 1, page] for page in range(64)], np.int32)
+    monkeypatch.setattr(pages, "fetch", lambda *arguments: (torch.cuda._sleep(50_000_000), fetch(*arguments)))
+    runner.launch(replace(batch, transfers=Transfers(pairs, pairs[:0])))()
+    for _ in range(2):
+        runner.cache[:, 1:65] = torch.nan
+        restored = runner.launch(replace(batch, transfers=Transfers(pairs[:0], pairs)))()
+        assert np.array_equal(restored.scores.top_logprobs, expected)
 
 
 def rank_runner(config, mesh):

@@ -40,7 +40,18 @@ def errors(decoder, prompt, choice):
 
 
 MEGAKERNEL, PARTS = "the megakernel up to", "the megakernel's parts with NCCL"
-PAST_THE_LIMITS = ("--speculate", "ngram", "--kv-cache", "int8", "--yarn", 4, "--expert-memory", "2MiB")
+PAST_THE_LIMITS = (
+    "--speculate",
+    "ngram",
+    "--kv-cache",
+    "int8",
+    "--yarn",
+    4,
+    "--host-cache",
+    "8MiB",
+    "--expert-memory",
+    "2MiB",
+)
 
 
 @pytest.mark.parametrize(
@@ -52,8 +63,17 @@ PAST_THE_LIMITS = ("--speculate", "ngram", "--kv-cache", "int8", "--yarn", 4, "-
         (None, ("--pp", 2, "--tp", 1, "--share-gpu"), PARTS, 8),
         ("fp8", PAST_THE_LIMITS, MEGAKERNEL, 60),
         ("w4a16-experts", (*TWO_RANKS, *PAST_THE_LIMITS[:-1], "512KiB"), MEGAKERNEL, 8),
+        ("fp8", (*TWO_RANKS, "--nccl-only", *PAST_THE_LIMITS[2:-1], "1MiB"), PARTS, 8),
     ],
-    ids=["one rank", "peer memory", "nccl", "stages", "fp8 past the limits", "w4a16 past the limits on two ranks"],
+    ids=[
+        "one rank",
+        "peer memory",
+        "nccl",
+        "stages",
+        "fp8 past the limits",
+        "w4a16 past the limits on two ranks",
+        "parts past the limits",
+    ],
 )
 def test_answers_agree_with_the_decoder(tiny_model, tmp_path, kind, flags, path, tokens):
     folder = tiny_model
