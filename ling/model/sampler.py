@@ -11,7 +11,7 @@ from torch import Tensor
 from ling.batch import PAD, Admission, Batch, Scores
 
 IN_PROMPT, STOP, GENERATED = 1, 2, 4  # a mark is two flags, then the number of times that the token was generated
-_SCORED_LOGITS = 2**24  # held at once while a prompt is scored
+SCORED_LOGITS = 2**24  # held at once while a prompt is scored
 
 
 class SlotState:
@@ -166,7 +166,7 @@ def score_prompt(batch: Batch, hidden: Tensor, logits: Callable[[Tensor], Tensor
     scores = Scores(np.zeros(shape, np.float32), np.zeros((*shape, top), np.int32), np.zeros((*shape, top), np.float32))
     rows, columns = np.nonzero(np.arange(shape[1]) >= shape[1] - batch.lengths[:, None])
     wanted = np.flatnonzero(batch.scored[rows, columns] != PAD)
-    step = max(1, _SCORED_LOGITS // vocab_size)
+    step = max(1, SCORED_LOGITS // vocab_size)
     for start in range(0, len(wanted), step):
         chosen = wanted[start : start + step]
         places = rows[chosen], columns[chosen]

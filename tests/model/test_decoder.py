@@ -124,7 +124,7 @@ def test_ragged_rows_in_scattered_blocks_match_each_alone(decoder):
 
 
 def test_prompt_scores_lie_like_the_batch(decoder, monkeypatch):
-    monkeypatch.setattr("ling.model.sampler._SCORED_LOGITS", 3 * decoder.config.vocab_size)
+    monkeypatch.setattr("ling.model.sampler.SCORED_LOGITS", 3 * decoder.config.vocab_size)
     batch = batch_of([IDS[:3], IDS[:9]], [0, 0], [[1], [2]], scored=[IDS[1:4], [*IDS[1:9], PAD]])
     cache = allocate_kv_cache(decoder.config, decoder.shard, 3, "cpu", torch.float32)
     hidden = decoder.forward(Tokens.from_batch(batch, "cpu"), cache)

@@ -27,6 +27,7 @@ from ling.mesh import Mesh
 from ling.model.config import ModelConfig, Shard
 from ling.model.decoder import Decoder
 from ling.model.gpu_ops import GpuOps, GpuTokens
+from ling.model.sampler import SCORED_LOGITS
 from ling.model.weights import Weights
 
 PROMPT_TOKENS = 8192
@@ -42,8 +43,12 @@ def scratch_bytes(config: ModelConfig, shard: Shard, max_rows: int, prompt_token
     sums = 8 * config.hidden if shard.tp > 1 else 0
     passed = 2 * config.hidden if len(shard.layers) < config.layers else 0
     halves = 6 * config.hidden + attention + len(shard.dense_width) + experts + sums + passed
-    logits = max_rows * shard.head_rows * 4 * (2 if shard.tp == 1 else 3 * shard.tp + 1)
-    return _FIXED_SCRATCH + 2 * halves * max(prompt_tokens, max_rows) + logits
+    return _FIXED_SCRATCH + 2 * halves * max(prompt_tokens, max_rows) + _logits_bytes(shard, max_rows)
+
+
+def _logits_bytes(shard: Shard, max_rows: int) -> int:
+    """A batch's logits and those of a prompt that is being scored, with their copies."""
+    return 4 * (max_rows * shard.head_rows + SCORED_LOGITS // shard.tp) * (2 if shard.tp == 1 else 3 * shard.tp + 1)
 
 
 def _sizes(smallest: int, largest: int) -> list[int]:
@@ -138,7 +143,8 @@ class LayeredPath:
         if self._cache.is_cuda:
             self._capture(buckets)
         if self._last_stage:
-            self.logits_of(self._hidden[self._inputs.new_zeros(self._max_rows)])  # reserves the largest logits
+            # PyTorch keeps this block and cuts logits from it, instead of taking a new one for each larger size.
+            self._hidden.new_empty(_logits_bytes(shard, self._max_rows), dtype=torch.uint8)
         with self._between_stages(1):  # NCCL connects two ranks at their first message
             pass
 
@@ -185,7 +191,7 @@ class LayeredPath:
         return self._hidden[: self._live]
 
     def logits_of(self, hidden: Tensor) -> Tensor:
-        """For any contiguous rows of `hidden`. Up to `max_rows` at a time are within `scratch_bytes`."""
+        """For any contiguous rows of `hidden`. `scratch_bytes` covers `max_rows`, and a scored chunk."""
         return self._decoder.logits(hidden)
 
     def expert_reads(self) -> Tensor:
