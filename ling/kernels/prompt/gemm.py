@@ -184,7 +184,8 @@ def dense_gemm(x, matrix, out, count, shape: gl.constexpr, tile: gl.constexpr, C
 def _find_tile(counts, index, shape: gl.constexpr, TOKENS: gl.constexpr):
     """The expert of the `index`-th tile of tokens, the tile's start in its list, and the tokens from there on.
 
-    The shared expert's tiles come last. Past the last tile, no tokens are left.
+    The shared expert's tiles come first: they read little memory, so they go best beside tiles that read much.
+    Past the last tile, no tokens are left.
     """
     PADDED: gl.constexpr = max(32, triton.next_power_of_2(shape.experts))
     # Each warp has a whole copy, so none waits for another.
@@ -192,15 +193,15 @@ def _find_tile(counts, index, shape: gl.constexpr, TOKENS: gl.constexpr):
     sizes = gl.load(counts + experts, experts < shape.experts, 0)
     everyone = gl.load(counts + shape.experts)
     tiles = (sizes + TOKENS - 1) // TOKENS
-    ends = tl.cumsum(tiles, 0)
+    shared_tiles = (everyone + TOKENS - 1) // TOKENS
+    ends = shared_tiles + tl.cumsum(tiles, 0)
     starts = (index - ends + tiles) * TOKENS
     here = (starts >= 0) & (index < ends)
     expert = gl.sum(gl.where(here, experts, 0), 0)
     start = gl.sum(gl.where(here, starts, 0), 0)
     size = gl.sum(gl.where(here, sizes, 0), 0)
-    beyond = index - gl.sum(tiles, 0)
-    if beyond >= 0:
-        expert, start, size = shape.experts, beyond * TOKENS, everyone
+    if index < shared_tiles:
+        expert, start, size = shape.experts, index * TOKENS, everyone
     return expert, start, size - start
 
 
