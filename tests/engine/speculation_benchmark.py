@@ -26,7 +26,7 @@ from ling.mesh import Mesh
 from ling.settings import CPU_MODEL, Settings
 
 # Milliseconds for a megakernel step of 1, 2, 4, 8 and 16 tokens, at Ling-mini-2.0's shape.
-H100_STEPS = {"int4": (0.447, 0.616, 0.821, 1.178, 1.898), "bf16": (0.848, 1.196, 1.771, 2.869, 4.769)}
+H100_STEPS = {"int4": (0.452, 0.618, 0.828, 1.189, 1.878), "bf16": (0.853, 1.2, 1.767, 2.862, 4.757)}
 LAUNCH_SECONDS = 0.0045
 
 CODE = """def read_orders(path):
@@ -165,6 +165,7 @@ def main():
     if args.texts:
         args.texts.write_text(json.dumps(texts))
     print(f"{'':22}{'':6}{'Tokens':>8}{'Drafted':>9}{'Accepted':>10}{'Speed-up':>10}")
+    editing = {precision: np.zeros(2) for precision in H100_STEPS}
     for name in TASKS:
         prompt, answer = texts[name]
         for precision, milliseconds in H100_STEPS.items():
@@ -172,6 +173,9 @@ def main():
             drafting, totals = replay(prompt, answer, milliseconds, True)
             counts = f"{len(answer):8}{totals.draft_tokens:9}{totals.accepted_tokens:10}"
             print(f"{name:22}{precision:6}{counts}{plain / drafting:10.2f}")
+            editing[precision] += (plain, drafting) if name.startswith("editing") else 0
+    for precision, (plain, drafting) in editing.items():
+        print(f"{'all editing':22}{precision:33}{plain / drafting:10.2f}")
 
 
 if __name__ == "__main__":
