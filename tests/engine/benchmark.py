@@ -20,6 +20,9 @@ LIMITS = Limits(vocabulary=157184, context=32768)
 class IdleRunner:
     path, prompt_tokens, prompt_tokens_beside_streams, launches_ahead = "nothing", 8192, 8192, 1
 
+    def rows_per_launch(self, streams):
+        return streams
+
     def steps_per_launch(self, rows, context):
         return 10 if rows == 1 else 1
 
