@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ling.cache.host_pages import HostPages
@@ -14,11 +15,11 @@ ON_HOST = -1  # stands for a block that only the host tier has
 class BlockTable:
     """One sequence's tokens, and the blocks that store them."""
 
-    tokens: array  # int32; only ever appended to
+    tokens: array  # 32 bits each; only ever appended to
     salt: str | None = None
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # of the leading full blocks, filled in as needed
-    published: int = 0  # leading blocks that are computed and were offered for reuse
+    published: int = 0  # leading blocks that were offered for reuse
     epoch: int = 0
 
 
@@ -66,7 +67,7 @@ class KVCacheManager:
         """The blocks of the longest stored prefix within the first `limit` tokens. Some may be `ON_HOST`."""
         found = []
         if self.enabled:
-            for key in self._keys(table, limit):
+            for key in self._chain(table, limit // self.block_tokens):
                 block = self._block_of.get(key, ON_HOST)
                 if block == ON_HOST and key not in self.host.page_of:
                     break
@@ -109,9 +110,8 @@ class KVCacheManager:
         """Offer the full blocks among the first `computed` tokens for reuse."""
         count = computed // self.block_tokens
         if count > table.published and self.enabled and table.epoch == self._epoch:
-            self._extend_keys(table, count)
-            for index in range(table.published, count):
-                self._name(table.blocks[index], table.keys[index])
+            for index, key in enumerate(self._chain(table, count, table.published), table.published):
+                self._name(table.blocks[index], key)
             table.published = count
 
     def close(self, table: BlockTable) -> None:
@@ -184,18 +184,19 @@ class KVCacheManager:
         assert self._cached.keys() == self._key_of.keys() - set(held)
 
     def _keys(self, table: BlockTable, tokens: int) -> list[bytes]:
-        count = tokens // self.block_tokens
-        self._extend_keys(table, count)
-        return table.keys[:count]
+        return list(self._chain(table, tokens // self.block_tokens))
 
-    def _extend_keys(self, table: BlockTable, count: int) -> None:
+    def _chain(self, table: BlockTable, count: int, first: int = 0) -> Iterator[bytes]:
+        """The keys of blocks `first` to `count`, hashed only as far as they are read. Those before are known."""
         keys, size = table.keys, self.block_tokens * table.tokens.itemsize
+        yield from keys[first:count]
         # The root is a SHA-512, twice as long as a key, so no salt can pose as the middle of a chain.
         key = keys[-1] if keys else hashlib.sha512(ascii(table.salt).encode()).digest()
         data = table.tokens[len(keys) * self.block_tokens : count * self.block_tokens].tobytes()
         for start in range(0, len(data), size):
             key = hashlib.sha256(key + data[start : start + size]).digest()
             keys.append(key)
+            yield key
 
     def _name(self, block: int, key: bytes) -> int:
         """Name `block` unless another has that name already. Returns the one that has it."""

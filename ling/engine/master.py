@@ -102,6 +102,7 @@ class Master:
                 self._hand_out()
             self._send(ControlInfo(ControlMessageType.NORMAL, plan.batch))
             self._in_flight.append((plan, self._runner.launch(plan.batch)))
+            self.scheduler.launched(plan)
             self.profiler.count_launch()
         self._hand_out()
         if self._in_flight and (not plan or len(self._in_flight) > ahead):

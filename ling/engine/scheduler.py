@@ -113,6 +113,13 @@ class Scheduler:
             self._in_flight += 1
         return plan
 
+    def launched(self, plan: Plan) -> None:
+        """Offer a prompt's blocks for reuse while the device computes them: whoever finds them runs later."""
+        if not plan.batch.decoding:
+            for sequence in plan.rows:
+                if sequence.slot >= 0:
+                    self.cache.publish(sequence.table, sequence.scheduled)
+
     def complete(self, plan: Plan, outcome: Outcome) -> None:
         self._in_flight -= 1
         self.distinct_experts = outcome.distinct_experts or self.distinct_experts
@@ -126,13 +133,11 @@ class Scheduler:
             if sequence.slot < 0:
                 continue
             if not batch.decoding:
-                computed = int(batch.positions[row] + batch.lengths[row])
-                self.cache.publish(sequence.table, computed)
                 if sequence.prompt_scores is not None and batch.scored is not None and outcome.prompt_scores:
                     columns = np.flatnonzero(batch.scored[row] != PAD)
                     alternatives = sequence.request.params.prompt_logprobs or 0
                     sequence.prompt_scores += _token_scores(outcome.prompt_scores, row, columns, alternatives)
-                if computed < sequence.prefill_end:
+                if batch.positions[row] + batch.lengths[row] < sequence.prefill_end:
                     continue
             self._advance(sequence, sampled[row][: counts[row]], outcome.scores, row)
 

@@ -98,3 +98,8 @@ def test_switched_off_it_neither_finds_nor_keeps():
     assert found(cache, "aa") == ""
     cache.enabled = True
     assert (found(cache, "aa"), found(cache, "bb")) == ("aa", "")
+
+
+def test_a_search_hashes_no_further_than_its_first_miss():
+    cache, new = KVCacheManager(9, 2), table("aabbccdd")
+    assert cache.find(new, 8) == [] and len(new.keys) == 1

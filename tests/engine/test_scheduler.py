@@ -189,6 +189,18 @@ def test_samples_of_one_prompt_compute_it_once():
     assert [rig.updates[sample][0].cached_tokens for sample in samples] == [0] + [192] * 7
 
 
+def test_a_prompt_that_is_cancelled_in_flight_is_found_by_the_next():
+    rig = Rig()
+    first = rig.submit(text(0, 50), max_tokens=1)
+    rig.step()
+    assert rig.runner.events == ["prompt"]
+    rig.scheduler.remove(first)
+    second = rig.submit(text(0, 60), max_tokens=5)
+    rig.finish()
+    assert rig.updates[second][0].cached_tokens == 48
+    assert rig.tokens(second) == answer(text(0, 60), second.request.params)
+
+
 def test_generated_tokens_are_reused_but_only_under_the_same_salt():
     rig = Rig()
     first = rig.submit(text(0, 20), max_tokens=29, ignore_eos=True)
