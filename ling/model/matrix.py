@@ -89,18 +89,11 @@ class Matrix:
             return cls(bits, data, torch.empty((*blocks, 4), dtype=torch.float32, device=device), floating)
         return cls(bits, data, torch.empty(blocks + _SCALE_BLOCK[bits], dtype=torch.bfloat16, device=device))
 
-    @classmethod
-    def pack(cls, codes: Tensor, scales: Tensor, bits: int) -> "Matrix":
+    def store(self, codes: Tensor, scales: Tensor) -> None:
         """From int8 codes [..., out, in] and bf16 scales [..., out, groups], or e4m3 codes and float32 scales.
 
         An FP8 scale must be the same for each run of 8 rows.
         """
-        matrix = cls.empty(tuple(codes.shape), bits, torch.bfloat16, codes.device, codes.is_floating_point())
-        matrix.store(codes, scales)
-        return matrix
-
-    def store(self, codes: Tensor, scales: Tensor) -> None:
-        """`pack`, in place."""
         assert self.scales is not None
         columns, codes = codes.shape[-1], codes.view(torch.int8)
         source, target = _ROW_MAJOR, _STORED[self.bits]

@@ -7,7 +7,6 @@ the order of a sum nor a fused multiply-add can change it.
 import torch
 from torch import Tensor
 
-from ling.model.matrix import Matrix
 from ling.model.schemes import FP8_SCALE_ROWS, GROUP_COLUMNS
 
 # The search sees a group as whole numbers, with its extreme weight at -UNITS.
@@ -46,10 +45,6 @@ def quantize_fp8(weight: Tensor) -> tuple[Tensor, Tensor]:
     scales = blocks.abs().amax((1, 3), keepdim=True).clamp_(min=SMALLEST) / torch.finfo(torch.float8_e4m3fn).max
     codes = (blocks / scales).to(torch.float8_e4m3fn)
     return codes.view(weight.shape), scales.expand(-1, FP8_SCALE_ROWS, -1, -1).reshape(*weight.shape[:-1], -1)
-
-
-def quantize_matrix(weight: Tensor, bits: int, importance: Tensor | None = None, floating: bool = False) -> Matrix:
-    return Matrix.pack(*(quantize_fp8(weight) if floating else quantize_groups(weight, bits, importance)), bits)
 
 
 def _search(weights: Tensor, importance: Tensor, bits: int) -> tuple[Tensor, Tensor]:

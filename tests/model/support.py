@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 from ling.model.config import ModelConfig, Shard
 from ling.model.decoder import Decoder
 from ling.model.loader import load_weights
+from ling.model.matrix import Matrix
+from ling.model.quantize import quantize_fp8, quantize_groups
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHAPES = FIXTURES / "shapes"
@@ -72,3 +74,13 @@ def edit_tensors(folder, edit):
 
 def assert_same(one, other):
     torch.testing.assert_close(tensors_of(one), tensors_of(other), rtol=0, atol=0)
+
+
+def pack_matrix(codes, scales, bits):
+    matrix = Matrix.empty(tuple(codes.shape), bits, torch.bfloat16, codes.device, codes.is_floating_point())
+    matrix.store(codes, scales)
+    return matrix
+
+
+def quantize_matrix(weight, bits, importance=None, floating=False):
+    return pack_matrix(*(quantize_fp8(weight) if floating else quantize_groups(weight, bits, importance)), bits)

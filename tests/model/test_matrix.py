@@ -4,9 +4,9 @@ import gguf
 import pytest
 import torch
 
-from ling.model.matrix import Matrix
-from ling.model.quantize import quantize_groups, quantize_matrix
+from ling.model.quantize import quantize_groups
 from ling.model.schemes import GROUP_COLUMNS
+from tests.model.support import pack_matrix, quantize_matrix
 
 
 def noise(*shape):
@@ -21,7 +21,7 @@ def random_codes(bits, *shape):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_every_weight_lies_where_the_kernels_look(bits):
     codes, scales = random_codes(bits, 2, 32, 128)
-    matrix = Matrix.pack(codes, scales, bits)
+    matrix = pack_matrix(codes, scales, bits)
     assert matrix.shape == (2, 32, 128)
     words, stored_scales, codes, scales = (tensor[1].tolist() for tensor in (matrix.data, matrix.scales, codes, scales))
     for m, k, g, t, s, r, h in itertools.product(*map(range, (2, 2, 8, 4, 4, 4, 2))):
@@ -39,7 +39,7 @@ def test_every_weight_lies_where_the_kernels_look(bits):
 def test_a_weight_is_its_product_rounded_to_bfloat16(bits):
     codes, scales = random_codes(bits, 2, 2064, 576)  # more rows than are widened at once
     expected = (codes.float() * scales.float().repeat_interleave(GROUP_COLUMNS[bits], -1)).bfloat16()
-    matrix, x = Matrix.pack(codes, scales, bits), noise(3, 576)
+    matrix, x = pack_matrix(codes, scales, bits), noise(3, 576)
     assert matrix.dequantize().equal(expected)
     assert matrix.rows(2064 + 16, 2064 + 48).dequantize().equal(expected[1, 16:48])
     exact = x.double() @ expected[1].double().T

@@ -14,7 +14,7 @@ from ling.model.sequence import Reader
 from ling.model.weights import Mlp
 from tests.fixtures import published, write_random
 from tests.fixtures.published import ALL_BUT_EXPERTS, FP8, w4a16
-from tests.model.support import config_folder, copy_model, load_decoder, raw_config, tensors_of
+from tests.model.support import config_folder, copy_model, load_decoder, pack_matrix, raw_config, tensors_of
 
 FORMATS = {"fp8": Formats.of("fp8"), "w4a16": Formats.of("int4"), "w4a16-experts": Formats(experts="int4")}
 
@@ -69,7 +69,7 @@ def test_fp8_blocks_may_be_ragged(tmp_path):
 def test_every_e4m3_number_is_widened_exactly():
     codes = torch.arange(1024).to(torch.uint8).view(torch.float8_e4m3fn).view(16, 64)
     numbers = ~codes.float().isnan()
-    assert Matrix.pack(codes, torch.ones(16, 1), 8).dequantize()[numbers].equal(codes.float()[numbers])
+    assert pack_matrix(codes, torch.ones(16, 1), 8).dequantize()[numbers].equal(codes.float()[numbers])
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from ling.kernels.card import card
 from ling.kernels.prompt import gemm, tiles
 from ling.model.matrix import Matrix
-from ling.model.quantize import quantize_matrix
+from tests.model.support import quantize_matrix
 
 from .common import on_both, on_hopper, relative_errors
 
