@@ -23,6 +23,7 @@ SAMPLING = np.dtype(
         ("seed_low", np.uint32),
         ("seed_high", np.uint32),
         ("earliest_stop", np.int32),  # a stop token is never sampled for a position before this one
+        ("plain", np.int32),  # 1 promises no bias, penalty or `min_tokens`, so kernels need not read the slot's marks
         ("top_logprobs", np.int32),  # alternatives wanted for each token
     ]
 )

@@ -138,6 +138,7 @@ def _check_params(params: SamplingParams, vocabulary: int) -> None:
 def _sampling_row(params: SamplingParams, prompt_length: int, vocabulary: int) -> np.ndarray:
     """Extreme but legal values are moved to the nearest that 32-bit arithmetic handles."""
     seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+    penalized = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
     values = {
         "temperature": 0 if params.temperature < _GREEDY_BELOW else params.temperature,
         "top_p": max(params.top_p, 1e-9),
@@ -149,6 +150,7 @@ def _sampling_row(params: SamplingParams, prompt_length: int, vocabulary: int) -
         "seed_low": seed % 2**32,
         "seed_high": seed >> 32,
         "earliest_stop": prompt_length + params.min_tokens,
+        "plain": not (penalized or params.logit_bias or params.min_tokens),
         "top_logprobs": max(params.logprobs or 0, params.prompt_logprobs or 0),
     }
     return np.array(tuple(values[name] for name in SAMPLING.names or ()), SAMPLING)

@@ -237,6 +237,22 @@ class Complete(Alternating):
         return set(range(EOS))
 
 
+@pytest.mark.parametrize(
+    "adjustment",
+    [
+        {"repetition_penalty": 0.9},
+        {"presence_penalty": -1},
+        {"frequency_penalty": 0.1},
+        {"logit_bias": {3: 1}},
+        {"min_tokens": 1},
+    ],
+)
+def test_a_row_is_plain_only_if_nothing_adjusts_its_logits(adjustment):
+    rig, filters = Rig(), {"temperature": 0.7, "top_p": 0.8, "top_k": 5, "stop_token_ids": [2]}
+    assert rig.submit([1], **filters).sampling["plain"] == 1
+    assert rig.submit([1], **filters, **adjustment).sampling["plain"] == 0
+
+
 def test_a_complete_grammar_stops_despite_min_tokens_and_ignore_eos():
     last = Rig().run([1], max_tokens=9, min_tokens=5, ignore_eos=True, constraint=Complete())
     assert (last.tokens, last.finish_reason) == ([EOS], "stop")

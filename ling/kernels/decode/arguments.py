@@ -27,10 +27,7 @@ ROW = np.dtype(
         ("position", np.int32),  # of that token
         ("slot", np.int32),
         ("budget", np.int32),
-        (
-            "drafts_deep",
-            np.int32,
-        ),  # when verifying: how many rows before this one are earlier positions of its sequence
+        ("drafts_deep", np.int32),  # when verifying: how many rows before this one belong to its sequence
         ("temperature", np.float32),
         ("top_p", np.float32),
         ("top_k", np.int32),
@@ -41,6 +38,7 @@ ROW = np.dtype(
         ("seed_low", np.uint32),
         ("seed_high", np.uint32),
         ("earliest_stop", np.int32),
+        ("plain", np.int32),
     ]
 )
 RESULT = np.dtype([("token", np.int32), ("logprob", np.float32), ("log_total", np.float32)])  # [rows, steps] of these

@@ -110,14 +110,17 @@ def _chunk_start(part: Part, start: gl.tensor, V: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _load_chunk(part: Part, arrays: gl.tuple, start: gl.tensor, V: gl.constexpr) -> gl.tuple:
-    """AT_ONCE words of each array. A loop asks for the next chunk early, or its loads would queue singly."""
+def _load_chunk(part: Part, arrays: gl.tuple, start: gl.tensor, V: gl.constexpr, others: gl.tensor = True) -> gl.tuple:
+    """AT_ONCE words of each array; without `others`, zeros for all but the first.
+
+    A loop asks for the next chunk early, or its loads would queue singly.
+    """
     token = _chunk_start(part, start, V)
     chunk = ()
     for array in gl.static_range(len(arrays)):
         words = ()
         for i in gl.static_range(AT_ONCE):
-            words = words + (ptx.load(arrays[array] + token + i * 32),)
+            words = words + (ptx.load(arrays[array] + token + i * 32, True if array == 0 else others),)
         chunk = chunk + (words,)
     return chunk
 
@@ -161,19 +164,20 @@ def _adjust(
     position = row_int(launch, row, "position") + step + 1
     state = row_int(launch, row, "slot").to(gl.int64) * V.size
     arrays = (logits, sampler.marks + state, sampler.bias + state)
+    adjusted = row_int(launch, row, "plain") == 0
     for start in range(part.first, part.end, 32 * 32):
         token = start + part.lane * 32
-        ptx.prefetch(arrays[1] + token, token < part.end)
-        ptx.prefetch(arrays[2] + token, token < part.end)
+        ptx.prefetch(arrays[1] + token, adjusted & (token < part.end))
+        ptx.prefetch(arrays[2] + token, adjusted & (token < part.end))
     masked = (header(launch, "masked") != 0) & (step == 0)
     random = row_float(launch, row, "temperature") > 0
 
     top, total, best = -3e38, 0.0, _nothing()
-    coming = _load_chunk(part, arrays, part.first, V)
+    coming = _load_chunk(part, arrays, part.first, V, adjusted)
     for start in range(part.first, part.end, CHUNK):
         words, marks, bias = coming
         if start + CHUNK < part.end:
-            coming = _load_chunk(part, arrays, start + CHUNK, V)
+            coming = _load_chunk(part, arrays, start + CHUNK, V, adjusted)
         token = _chunk_start(part, start, V)
         z, new_top, touched = (), top, 0
         for i in gl.static_range(AT_ONCE):

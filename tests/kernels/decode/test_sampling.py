@@ -45,6 +45,8 @@ def compare(device, rows, vocabulary, seed, steps=4):
     sampling = np.zeros(rows, SAMPLING)
     for name, choices in CHOICES.items():
         sampling[name] = random.choice(choices, rows)
+    sampling[["repetition_penalty", "presence_penalty", "frequency_penalty", "earliest_stop"]][::4] = (1, 0, 0, 0)
+    sampling["plain"][::4] = 1
     sampling["seed_low"], sampling["seed_high"] = random.integers(0, 2**32, (2, rows))
     masks = random.integers(-(2**31), 2**31, (rows, (vocabulary + 31) // 32), np.int32) if seed % 2 else None
     batch, token_count = batch_of(sampling, steps, masks), vocabulary - 31
@@ -54,9 +56,9 @@ def compare(device, rows, vocabulary, seed, steps=4):
     ours, theirs = SlotState(rows, vocabulary, device), SlotState(rows, vocabulary, "cpu")
     for row, slot in enumerate(batch.slots):
         likely = random.permutation(logits[0, row, :token_count].topk(16).indices.int().numpy())
-        admission = Admission(
-            int(slot), likely[:5], likely[[4, 5, 5]], likely[6:8], likely[7:10], random.normal(0, 3, 3)
-        )
+        biased = likely[:0] if sampling["plain"][row] else likely[7:10]
+        bias = random.normal(0, 3, len(biased))
+        admission = Admission(int(slot), likely[:5], likely[[4, 5, 5]], likely[6:8], biased, bias)
         ours.admit(admission)
         theirs.admit(admission)
 
