@@ -19,7 +19,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ling.batch import BLOCK_TOKENS, CARRY, Batch
+from ling.batch import BLOCK_TOKENS, CARRY, PAD, Batch
 from ling.kernels.decode.host import MegakernelParts
 from ling.kernels.prompt import attention_work, tiles
 from ling.kernels.prompt.launch import compile_only
@@ -57,9 +57,10 @@ def _sizes(smallest: int, largest: int) -> list[int]:
     return [size for size in sizes if smallest <= size < largest] + [largest]
 
 
-def _seats(routed: NDArray[np.bool_]) -> NDArray[np.intp]:
-    counted = routed.cumsum()
-    return np.concatenate((counted[-1:], np.where(routed, counted - 1, -1)))
+def _seat(seats: NDArray[np.int32], tokens: NDArray[np.int32]) -> None:
+    """Send `tokens` to the experts."""
+    seats[0] = len(tokens)
+    seats[1:][tokens] = np.arange(len(tokens), dtype=np.int32)
 
 
 def _pad(words: NDArray[np.int32] | Tensor, fields: dict[str, slice]) -> None:
@@ -238,27 +239,30 @@ class LayeredPath:
 
     def _fill(self, words: NDArray[np.int32], bucket: _Bucket, batch: Batch, step: int) -> int:
         """Write a pass's inputs, and return how many words they take."""
-        tables, tile = batch.block_tables[:, : self._table_blocks], bucket.tokens.tile
-        spent = (step >= batch.budgets) & batch.decoding
-        starts = np.where(spent, 0, batch.positions + step)
-        row, offset = attention_work.enumerate_items(batch.lengths)
-        positions = starts[row] + offset
-        ids = batch.tokens[row, offset - batch.lengths[row]]
-        places = tables[row, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
-        seats, wanted = _seats(~spent[row]), self._ops.pieces_wanted(tile)
+        tables, tile, lengths = batch.block_tables[:, : self._table_blocks], bucket.tokens.tile, batch.lengths
+        ids, starts, ends = batch.tokens[batch.tokens != PAD], batch.positions, lengths.cumsum(dtype=np.int32)
+        order = routed = np.arange(len(ids), dtype=np.int32)
+        if batch.decoding:  # a row is one token
+            spent = step >= batch.budgets
+            ids = np.where((ids == CARRY) | (step > 0), -1 - batch.slots, ids)
+            starts, routed = np.where(spent, 0, starts + step), order[~spent]
+        positions = order + (starts + lengths - ends).repeat(lengths)
+        blocks = tables.take(np.arange(0, tables.size, tables.shape[1]).repeat(lengths) + positions // BLOCK_TOKENS)
+        places = blocks * BLOCK_TOKENS + (positions & (BLOCK_TOKENS - 1))
+        wanted = self._ops.pieces_wanted(tile)
         values = {
-            "seats": seats,
-            "last_seats": seats if batch.scored is not None else _seats(offset == batch.lengths[row] - 1),
-            "ids": np.where((ids == CARRY) | (step > 0), -1 - batch.slots[row], ids),
+            "ids": ids,
             "positions": positions,
-            "places": np.where(spent[row], -1, places),
-            "last": batch.lengths.cumsum() - 1,
-            "work": attention_work.cut(batch.lengths, starts, tables.shape[1], bucket.run, tile.positions, wanted),
+            "places": np.where(spent, -1, places) if batch.decoding else places,
+            "last": ends - 1,
+            "work": attention_work.cut(lengths, starts, tables.shape[1], bucket.run, tile.positions, wanted),
             "tables": tables,
         }
         _pad(words, bucket.fields)
         for name, value in values.items():
             words[bucket.fields[name]][: value.size] = value.ravel()
+        _seat(words[bucket.fields["seats"]], routed)
+        _seat(words[bucket.fields["last_seats"]], routed if batch.decoding or batch.scored is not None else ends - 1)
         return bucket.fields["tables"].start + tables.size
 
     def _forward(self, bucket: _Bucket, layers: range | None = None) -> None:
