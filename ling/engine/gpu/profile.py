@@ -29,14 +29,14 @@ from ling.model.sampler import SlotState
 STEPS, LAUNCHES = 8, 9
 
 
-def step_microseconds(kernel: Megakernel, decoder: Decoder, rows: int, context: int, **sampling: float) -> float:
+def step_microseconds(kernel: Megakernel, decoder: Decoder, rows: int, context: int) -> float:
     """The median over launches. Rows have random tokens and caches of their own, unless they are one's drafts."""
     drafts, order = kernel.variant(rows).verifies, np.arange(rows)
     steps, blocks = 1 if drafts else STEPS, -(-(context + STEPS + rows) // BLOCK_TOKENS)
     cache = allocate_kv_cache(decoder.config, decoder.shard, rows * blocks, decoder.rope.device, torch.bfloat16)
     cache.normal_()
     tables = np.arange(rows * blocks, dtype=np.int32).reshape(rows, blocks)
-    settings = {"position": context, "slot": order, "budget": steps, "top_p": 1, "repetition_penalty": 1} | sampling
+    settings = {"position": context, "slot": order, "budget": steps, "top_p": 1, "repetition_penalty": 1, "plain": 1}
     if drafts:
         tables[:] = tables[0]
         settings |= {"position": context + order, "slot": 0, "drafts_deep": order}
