@@ -58,6 +58,7 @@ class GemmTile:
     staged: bool = False  # whether the result is transposed all at once, in shared memory of its size
     registers: int | None = None  # a cap for each thread, to fit two programs on a processor
     halvings: int = 0  # narrower forms of the tile, for an expert with few tokens left
+    kept: bool = False  # whether the result is small enough to stay in L2 until the next layer's overwrites it
 
     def halved(self) -> "GemmTile":
         return replace(self, tokens=self.tokens // 2, halvings=self.halvings - 1)
@@ -98,7 +99,8 @@ def _store(total, out, members, count, down, shape: gl.constexpr, tile: gl.const
     columns = down * total.shape[0] + gl.arange(0, total.shape[0], gl.SliceLayout(0, layout))[None, :]
     if WIDTH % total.shape[0] != 0:
         live = live & (columns < WIDTH)
-    gl.store(out + rows.to(gl.int64) * (WIDTH * tile.splits) + columns, result, live)
+    pointers = out + rows.to(gl.int64) * (WIDTH * tile.splits) + columns
+    gl.store(pointers, result, live, eviction_policy="evict_last" if tile.kept else "")
 
 
 @gluon.jit

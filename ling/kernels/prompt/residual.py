@@ -30,7 +30,8 @@ def _columns(WIDTH: gl.constexpr):
 def sum_parts(values, weights, token, columns, inside, PARTS: gl.constexpr, WIDTH: gl.constexpr):
     total = gl.zeros_like(columns, dtype=gl.float32)
     for part in gl.static_range(PARTS):
-        value = gl.load(values + (token.to(gl.int64) * PARTS + part) * WIDTH + columns, inside, 0.0).to(gl.float32)
+        row = values + (token.to(gl.int64) * PARTS + part) * WIDTH
+        value = gl.load(row + columns, inside, 0.0, eviction_policy="evict_first").to(gl.float32)  # its last use
         if weights is None:
             total += value
         else:
@@ -65,7 +66,9 @@ def add_and_norm(
     if values is not None:
         x += SCALE * sum_parts(values, weights, token, columns, inside, PARTS, WIDTH)
         gl.store(residual + token * WIDTH + columns, x, inside)
-    gl.store(out + token * WIDTH + columns, x * gl.rsqrt(gl.sum(x * x, 0) / WIDTH + EPS) * gains, inside)
+    normed = x * gl.rsqrt(gl.sum(x * x, 0) / WIDTH + EPS) * gains
+    # Each of a token's experts reads this, with much more than the L2 cache holds streaming by in between.
+    gl.store(out + token * WIDTH + columns, normed, inside, eviction_policy="evict_last")
 
 
 @gluon.jit

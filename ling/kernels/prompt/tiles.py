@@ -14,27 +14,27 @@ _ANY = math.inf
 # By whether the weights are quantised, and whether it is an MLP's first product. Limits are tokens an expert.
 _EXPERTS: dict[tuple[bool, bool], Table] = {
     (True, True): [
-        (4, GemmTile(64, 8, 256, 3, 4, False)),
-        (8, GemmTile(64, 16, 128, 4, 4, True)),
+        (4, GemmTile(64, 8, 256, 3, 4, False, kept=True)),
+        (8, GemmTile(64, 16, 128, 4, 4, True, kept=True)),
         (20, GemmTile(128, 32, 128, 4, 4, True)),
         (48, GemmTile(128, 64, 128, 3, 4, True, halvings=1)),
         (_ANY, GemmTile(128, 128, 64, 4, 8, True, staged=True, registers=128, halvings=2)),
     ],
     (True, False): [
-        (4, GemmTile(64, 8, 256, 3, 4, False, span=2)),
-        (8, GemmTile(64, 16, 128, 4, 4, True, span=2)),
+        (4, GemmTile(64, 8, 256, 3, 4, False, span=2, kept=True)),
+        (8, GemmTile(64, 16, 128, 4, 4, True, span=2, kept=True)),
         (20, GemmTile(64, 32, 128, 3, 4, True, span=4)),
         (48, GemmTile(128, 64, 64, 4, 4, True, span=2, halvings=1)),
         (_ANY, GemmTile(128, 128, 64, 4, 8, True, span=2, registers=128, halvings=2)),
     ],
     (False, True): [
-        (8, GemmTile(64, 16, 128, 4, 4, False)),
+        (8, GemmTile(64, 16, 128, 4, 4, False, kept=True)),
         (20, GemmTile(64, 64, 128, 3, 4, True, halvings=1)),
         (128, GemmTile(128, 128, 64, 3, 8, True, staged=True, registers=128, halvings=1)),
         (_ANY, GemmTile(256, 128, 64, 4, 8, True, staged=True, halvings=1)),
     ],
     (False, False): [
-        (8, GemmTile(64, 16, 128, 4, 4, False, span=4)),
+        (8, GemmTile(64, 16, 128, 4, 4, False, span=4, kept=True)),
         (48, GemmTile(128, 64, 64, 3, 4, True, halvings=1)),
         (_ANY, GemmTile(128, 128, 64, 3, 4, True, staged=True, halvings=1)),
     ],
@@ -43,20 +43,20 @@ _EXPERTS: dict[tuple[bool, bool], Table] = {
 # Limits are tokens.
 _DENSE: dict[bool, Table] = {
     True: [
-        (32, GemmTile(64, 32, 128, 5, 4, True, splits=4)),
-        (64, GemmTile(64, 32, 256, 4, 4, True, splits=2)),
-        (256, GemmTile(64, 64, 128, 5, 4, True, splits=2)),
+        (32, GemmTile(64, 32, 128, 5, 4, True, splits=4, kept=True)),
+        (64, GemmTile(64, 32, 256, 4, 4, True, splits=2, kept=True)),
+        (256, GemmTile(64, 64, 128, 5, 4, True, splits=2, kept=True)),
         (768, GemmTile(128, 64, 64, 4, 4, True, staged=True)),
         (_ANY, GemmTile(128, 128, 64, 3, 4, True, staged=True)),
     ],
     False: [
-        (64, GemmTile(64, 32, 128, 3, 4, True, splits=4)),
-        (256, GemmTile(64, 64, 128, 3, 4, True, splits=2)),
+        (64, GemmTile(64, 32, 128, 3, 4, True, splits=4, kept=True)),
+        (256, GemmTile(64, 64, 128, 3, 4, True, splits=2, kept=True)),
         (_ANY, GemmTile(128, 128, 64, 3, 8, True, staged=True, registers=128)),
     ],
 }
 _ROUTER: Table = [
-    (256, GemmTile(64, 16, 128, 4, 4, True, splits=4)),
+    (256, GemmTile(64, 16, 128, 4, 4, True, splits=4, kept=True)),
     (2048, GemmTile(64, 64, 128, 3, 4, True, splits=2)),
     (_ANY, GemmTile(128, 128, 64, 4, 4, True)),
 ]
