@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.openapi.utils import get_openapi
+from fastapi.routing import APIRoute
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -36,6 +37,8 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
     for routes in (generation_routes, model_routes, monitoring_routes, admin_routes):
         router = routes(service)
         main, other = ("/v1", "") if routes in (generation_routes, model_routes) else ("", "/v1")
+        if routes is generation_routes:
+            _add_shortcuts(app, router, main)
         app.include_router(router, prefix=main)
         app.include_router(router, prefix=other, include_in_schema=False)
 
@@ -55,6 +58,13 @@ def create_app(engine: Engine, settings: Settings) -> FastAPI:
             expose_headers=["x-request-id", "retry-after"],
         )
     return app
+
+
+def _add_shortcuts(app: FastAPI, router: APIRouter, prefix: str) -> None:
+    """Plain routes that match first. FastAPI's own still describe them, but would delay every first token."""
+    for route in router.routes:
+        assert isinstance(route, APIRoute)
+        app.add_route(prefix + route.path, route.endpoint, list(route.methods or ()), include_in_schema=False)
 
 
 def _page_files() -> dict[str, Path]:

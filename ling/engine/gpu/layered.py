@@ -172,8 +172,6 @@ class LayeredPath:
             copied.synchronize()
         words = self._fill(staging.numpy(), bucket, batch, step)
         self._inputs[:words].copy_(staging[:words], non_blocking=True)
-        if copied:
-            copied.record()
         if self._parts:
             self._parts.step.fill_(step)
         with self._between_stages(self._live):
@@ -181,6 +179,8 @@ class LayeredPath:
                 bucket.graph.replay()
             else:
                 self._forward(bucket)
+        if copied:
+            copied.record()
         return self._inputs[bucket.fields["last"]][: len(batch.lengths)]
 
     @property
