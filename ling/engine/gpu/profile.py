@@ -36,7 +36,7 @@ def step_microseconds(kernel: Megakernel, decoder: Decoder, rows: int, context: 
     cache = allocate_kv_cache(decoder.config, decoder.shard, rows * blocks, decoder.rope.device, torch.bfloat16)
     cache.normal_()
     tables = np.arange(rows * blocks, dtype=np.int32).reshape(rows, blocks)
-    settings = {"position": context, "slot": order, "budget": steps, "top_p": 1, "repetition_penalty": 1, "plain": 1}
+    settings = {"position": context, "slot": order, "budget": steps, "top_p": 1, "repetition_penalty": 1}
     if drafts:
         tables[:] = tables[0]
         settings |= {"position": context + order, "slot": 0, "drafts_deep": order}

@@ -70,7 +70,7 @@ def up(me: Thread, cursor: Cursor, G: gl.constexpr) -> Cursor:
         weight = routing.weight_parts(me, column, exchange.first_expert(me, G) + chosen.expert, finishes, G)
         cells = me.mail + G.mail.activations + (number - index) * (T.tiles * 4) + pair
         for work in range(first, stop):
-            cursor, pooled = tiles.multiply_whole(me, cursor, T, G)
+            cursor, pooled = tiles.multiply_whole(me, cursor, T, G, chosen.rows)
             if finishes:
                 result = activation(me, pooled, routing.weight(weight, G), T, G)
                 mailbox.send(cells + work * 4, result, me.tag, used & (pair < 4))
@@ -163,6 +163,7 @@ def _multiply_group(
     for first in gl.static_range(0, T.lines, SLOT_LINES):
         slot = ring.take(me, cursor, G)
         for place in gl.static_range(len(choices)):
+            _expert, _first_pair, rows = choices[place]
             for j in gl.static_range(first, min(first + SLOT_LINES, T.lines)):
                 if T.blocks % MATH_WARPS == 0 or j * MATH_WARPS + me.warp < T.blocks:
                     inputs = ()
@@ -172,7 +173,7 @@ def _multiply_group(
                         inputs = inputs + (tiles.staged_input(me, line),)
                     # A spare place holds stale bytes, perhaps NaN, so the first place is read instead.
                     block = gl.where(place < count, place * T.blocks, 0) + (j - first) * MATH_WARPS + me.warp
-                    sums = tiles.multiply_block(me, sums, slot, block, inputs, T)
+                    sums = tiles.multiply_block(me, sums, slot, block, inputs, T, rows)
         cursor = tiles.release(me, cursor, sums, G)
     return cursor, sums
 

@@ -99,12 +99,16 @@ def rsqrt(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def mma(sums: gl.tuple, a: gl.tuple, b0: gl.tensor, b1: gl.tensor) -> gl.tuple:
-    """sums[16 x 8] += a[16 x 16] b[16 x 8]. Lane 4g + t holds columns 2t and 2t + 1 of row g, then of row g + 8."""
+def mma(sums: gl.tuple, a: gl.tuple, b0: gl.tensor, b1: gl.tensor, mask: gl.tensor = True) -> gl.tuple:
+    """sums[16 x 8] += a[16 x 16] b[16 x 8]. Lane 4g + t holds columns 2t and 2t + 1 of row g, then of row g + 8.
+
+    `mask` must be the same in every lane.
+    """
     return gl.inline_asm_elementwise(
-        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};",
-        "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
-        [a[0], a[1], a[2], a[3], b0, b1, sums[0], sums[1], sums[2], sums[3]],
+        "@$14 mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+        " {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$0,$1,$2,$3};",
+        "=f,=f,=f,=f,r,r,r,r,r,r,0,1,2,3,b",
+        [a[0], a[1], a[2], a[3], b0, b1, sums[0], sums[1], sums[2], sums[3], mask],
         (gl.float32, gl.float32, gl.float32, gl.float32),
         False,
         1,

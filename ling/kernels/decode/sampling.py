@@ -158,13 +158,13 @@ def _adjust(
     logits: gl.tensor,
     row: gl.tensor,
     step: gl.tensor,
+    adjusted: gl.tensor,
     V: gl.constexpr,
 ) -> gl.tuple:
     """Applies bias, penalties and masks. Gives the raw logits' log-sum-exp, and the best adjusted logit."""
     position = row_int(launch, row, "position") + step + 1
     state = row_int(launch, row, "slot").to(gl.int64) * V.size
     arrays = (logits, sampler.marks + state, sampler.bias + state)
-    adjusted = row_int(launch, row, "plain") == 0
     for start in range(part.first, part.end, 32 * 32):
         token = start + part.lane * 32
         ptx.prefetch(arrays[1] + token, adjusted & (token < part.end))
@@ -291,8 +291,12 @@ def sample(
     row: gl.tensor,
     step: gl.tensor,
     V: gl.constexpr,
+    adjusted: gl.tensor = True,
 ) -> gl.tuple:
-    """Samples from one row's `logits` and records the result. Gives the token, and whether the row goes on."""
+    """Samples from one row's `logits` and records the result. Gives the token, and whether the row goes on.
+
+    Unless `adjusted`, the slot's marks and bias are not read. Finding that out pays only when there are many rows.
+    """
     first, end = even_share(V.tiles, program, V.programs)
     part = Part(
         lane,
@@ -303,7 +307,7 @@ def sample(
         sampler.records + row * (2 * RECORD_CELLS * V.programs),
         header(launch, "tag") + step * TAGS_PER_STEP + FIRST_SAMPLING_TAG,
     )
-    log_total, greedy = _adjust(part, launch, sampler, logits, row, step, V)
+    log_total, greedy = _adjust(part, launch, sampler, logits, row, step, adjusted, V)
     token = greedy.token
     if row_float(launch, row, "temperature") > 0:
         token = _draw(part, launch, row, greedy, V)
@@ -333,4 +337,5 @@ def sample_rows(
     for row in range(warp_index * teams + team, header(launch, "rows"), WARPS_ALONE * teams):
         stopped = ptx.load(sampler.stopped + row_int(launch, row, "slot"))
         if (step < row_int(launch, row, "budget")) & (stopped == 0):
-            sample(lane, gl.program_id(0) % V.programs, launch, sampler, logits + row * row_stride, row, step, V)
+            program, adjusted = gl.program_id(0) % V.programs, row_int(launch, row, "plain") == 0
+            sample(lane, program, launch, sampler, logits + row * row_stride, row, step, V, adjusted)

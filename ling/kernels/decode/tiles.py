@@ -14,6 +14,8 @@ from ling.kernels.decode.ring import Cursor
 from ling.kernels.decode.thread import Thread, math_barrier
 from ling.kernels.dequantize import INT4_SUM_FACTOR, fp8_pair, int4_fragment, int8_pair
 
+EVERY_ROW = gl.constexpr(-1)  # as a bit mask
+
 
 @gluon.jit
 def piece(
@@ -102,36 +104,57 @@ def staged_input(me: Thread, line: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def multiply_block(
-    me: Thread, sums: gl.tuple, slot: gl.tensor, block: gl.tensor, inputs: gl.tuple, T: gl.constexpr
+    me: Thread,
+    sums: gl.tuple,
+    slot: gl.tensor,
+    block: gl.tensor,
+    inputs: gl.tuple,
+    T: gl.constexpr,
+    rows: gl.tensor = EVERY_ROW,
 ) -> gl.tuple:
-    """`inputs` has eight words for each group of rows: lane 4g + t holds pairs t, t + 4, ... of row g."""
+    """`inputs` has eight words for each group of rows: lane 4g + t holds pairs t, t + 4, ... of row g.
+
+    Of two groups, one that has no bit in `rows` is left as it is. Most experts are chosen by a single row.
+    """
     weights = _fragments(me, slot, block, T)
     result = ()
     for group in gl.static_range(len(sums)):
         even, odd, x = sums[group][0], sums[group][1], inputs[group]
+        wanted = True if len(sums) == 1 else (rows >> 8 * group) & 255 != 0
         if T.floating:  # its float32 scales would lose bits in the weights, so they go on the block's sums
             scales, unscaled = ptx.load_shared2(slot + SLOT_SCALES + block * T.scale_bytes), ptx.zero_sums()
             for step in gl.static_range(4):
-                unscaled = ptx.mma(unscaled, weights[step], x[2 * step], x[2 * step + 1])
+                unscaled = ptx.mma(unscaled, weights[step], x[2 * step], x[2 * step + 1], wanted)
             scaled = ()
             for i in gl.static_range(4):
                 scaled = scaled + (gl.fma(unscaled[i], ptx.as_float(scales[i // 2]), even[i]),)
             result = result + ((scaled, odd),)
         else:
-            even, odd = ptx.mma(even, weights[0], x[0], x[1]), ptx.mma(odd, weights[1], x[2], x[3])
-            result = result + ((ptx.mma(even, weights[2], x[4], x[5]), ptx.mma(odd, weights[3], x[6], x[7])),)
+            for step in gl.static_range(0, 4, 2):
+                even = ptx.mma(even, weights[step], x[2 * step], x[2 * step + 1], wanted)
+                odd = ptx.mma(odd, weights[step + 1], x[2 * step + 2], x[2 * step + 3], wanted)
+            result = result + ((even, odd),)
     return result
 
 
 @gluon.jit
 def release(me: Thread, cursor: Cursor, sums: gl.tuple, G: gl.constexpr) -> Cursor:
-    """Gives back a slot whose blocks went into `sums`. Every weight feeds one of the first group's accumulators."""
-    return ring.release(me, cursor, sums[0][0][0] + sums[0][1][0], G)
+    """Gives back a slot whose blocks went into `sums`. Every weight that matters feeds one of the accumulators."""
+    result = sums[0][0][0] + sums[0][1][0]
+    if len(sums) > 1:
+        result += sums[1][0][0] + sums[1][1][0]
+    return ring.release(me, cursor, result, G)
 
 
 @gluon.jit
 def multiply(
-    me: Thread, cursor: Cursor, sums: gl.tuple, blocks: gl.tensor, T: gl.constexpr, G: gl.constexpr
+    me: Thread,
+    cursor: Cursor,
+    sums: gl.tuple,
+    blocks: gl.tensor,
+    T: gl.constexpr,
+    G: gl.constexpr,
+    rows: gl.tensor = EVERY_ROW,
 ) -> gl.tuple:
     """Adds the next `blocks` blocks in the ring times the staged lines."""
     for first in range(0, blocks, T.slot_blocks):
@@ -144,7 +167,7 @@ def multiply(
                     line = staging.line(me, input_column(me, group, G), G)
                     line += (first + j * MATH_WARPS) * (G.rows * LINE_PITCH // MATH_WARPS)
                     inputs = inputs + (staged_input(me, line),)
-                sums = multiply_block(me, sums, slot, block, inputs, T)
+                sums = multiply_block(me, sums, slot, block, inputs, T, rows)
         cursor = release(me, cursor, sums, G)
     return cursor, sums
 
@@ -164,9 +187,11 @@ def pool(me: Thread, cursor: Cursor, sums: gl.tuple, G: gl.constexpr) -> gl.tupl
 
 
 @gluon.jit
-def multiply_whole(me: Thread, cursor: Cursor, T: gl.constexpr, G: gl.constexpr) -> gl.tuple:
+def multiply_whole(
+    me: Thread, cursor: Cursor, T: gl.constexpr, G: gl.constexpr, rows: gl.tensor = EVERY_ROW
+) -> gl.tuple:
     """The next tile times the staged hidden states, pooled."""
-    cursor, sums = multiply(me, cursor, zero_sums(G), T.blocks, T, G)
+    cursor, sums = multiply(me, cursor, zero_sums(G), T.blocks, T, G, rows)
     return pool(me, cursor, sums, G)
 
 
