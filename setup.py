@@ -2,7 +2,7 @@ from setuptools import find_packages, setup
 
 setup(
     name="ling",
-    version="0.1.1",
+    version="0.1.2",
     description="A fast OpenAI-compatible server for inclusionAI's Ling 2.0 models",
     python_requires=">=3.11",
     packages=find_packages(include=["ling", "ling.*"]),

@@ -26,7 +26,7 @@ from ling.mesh import Mesh
 from ling.settings import CPU_MODEL, Settings
 
 # Milliseconds for a megakernel step of 1, 2, 4, 8 and 16 tokens, at Ling-mini-2.0's shape.
-H100_STEPS = {"int4": (0.452, 0.618, 0.828, 1.189, 1.878), "bf16": (0.853, 1.2, 1.767, 2.862, 4.757)}
+H100_STEPS = {"int4": (0.446, 0.613, 0.818, 1.187, 1.89), "bf16": (0.847, 1.195, 1.771, 2.876, 4.775)}
 LAUNCH_SECONDS = 0.0045
 
 CODE = """def read_orders(path):
