@@ -1,6 +1,5 @@
 """The bodies of requests."""
 
-from array import array
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
@@ -25,7 +24,7 @@ Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]
 TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 _TEXTS = TypeAdapter(Items[StrictStr])
-_TOKEN_LISTS = TypeAdapter(Items[Items[StrictInt]])
+_TOKEN_LISTS = TypeAdapter(Items[Items[TokenId]])
 
 
 class Body(BaseModel):
@@ -43,12 +42,8 @@ def _prompts(given: Any) -> list[str] | list[list[int]]:
     if not isinstance(given, list) or not given or isinstance(given[0], int):
         given = [given]
     try:
-        if isinstance(given[0], str):
-            return _TEXTS.validate_python(given)
-        for tokens in _TOKEN_LISTS.validate_python(given):
-            array("I", tokens)  # checks the range several times faster than pydantic does
-        return given
-    except (ValidationError, OverflowError):
+        return (_TEXTS if isinstance(given[0], str) else _TOKEN_LISTS).validate_python(given)
+    except ValidationError:
         raise ValueError("Should be a string, a list of strings, a list of token ids or a list of such lists") from None
 
 

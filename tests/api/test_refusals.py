@@ -79,6 +79,7 @@ def nested(depth):
         ("response_format", schema_format({"enum": list(range(limits.SCHEMA_VALUES))})),
         ("prompt", [1, "a"]),
         ("prompt", [-1]),
+        ("prompt", [2**31]),
         ("prompt", [2**40]),
         ("prompt", [1.5]),
         ("prompt", ["a"] * (limits.CHOICES + 1)),
